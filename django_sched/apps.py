@@ -1,0 +1,8 @@
+from django.apps import AppConfig
+from django.utils.translation import gettext_lazy as _
+
+
+class SchedConfig(AppConfig):
+    name = "django_sched"
+    verbose_name = _("Scheduler")
+    default_auto_field = "django.db.models.BigAutoField"

@@ -1,0 +1,130 @@
+"""`settings.SCHED`, typed and read once."""
+
+import difflib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.translation import gettext as _
+
+from django_sched.durations import parse_duration
+
+LOCAL_EXECUTOR = "default"
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int = 8
+    min_interval: timedelta = timedelta(seconds=30)
+    allowed_actions: tuple[str, ...] = ()
+    kill_grace: timedelta = timedelta(seconds=5)
+    shutdown_grace: timedelta | None = None
+    lease: timedelta = timedelta(seconds=10)
+    keep_runs: timedelta | None = timedelta(days=30)
+    keep_runs_per_task: int | None = 10_000
+    group_limits: Mapping[str, int] = field(default_factory=dict)
+    executors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # On macOS, system libraries can crash in a process that was forked without exec.
+    start_method: str = "spawn" if sys.platform == "darwin" else "forkserver"
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():  # as read from the environment
+        value = int(value)
+    if type(value) is not int or value < 1:
+        raise ValidationError(_("Use a whole number of at least 1."))
+    return value
+
+
+def _positive_duration(value: Any) -> timedelta:
+    if not (duration := parse_duration(value)):
+        raise ValidationError(_("Use a duration above zero."))
+    return duration
+
+
+def _lease(value: Any) -> timedelta:
+    if (duration := parse_duration(value)) < timedelta(seconds=1):
+        raise ValidationError(_("Use at least 1s."))
+    return duration
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple | set) or not all(isinstance(item, str) for item in value):
+        raise ValidationError(_('Use a list of patterns, such as ["shop.reports.*"].'))
+    return tuple(value)
+
+
+def _start_method(value: Any) -> str:
+    if value not in ("forkserver", "spawn"):
+        raise ValidationError(_('Use "forkserver" or "spawn".'))
+    return str(value)
+
+
+def _by_name(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValidationError(_("Use a dict whose keys are names."))
+    return dict(value)
+
+
+def _each(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: {name: read(item) for name, item in _by_name(value).items()}
+
+
+def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else read(value)
+
+
+READERS: dict[str, Callable[[Any], Any]] = {
+    "WORKERS": _count,
+    "MIN_INTERVAL": _positive_duration,
+    "ALLOWED_ACTIONS": _patterns,
+    "KILL_GRACE": parse_duration,
+    "SHUTDOWN_GRACE": _optional(parse_duration),
+    "LEASE": _lease,
+    "KEEP_RUNS": _optional(_positive_duration),
+    "KEEP_RUNS_PER_TASK": _optional(_count),
+    "GROUP_LIMITS": _each(_count),
+    "EXECUTORS": _each(_by_name),
+    "START_METHOD": _start_method,
+}
+
+
+def read(raw: object) -> tuple[Settings, list[str]]:
+    """The settings, and a sentence for each entry that could not be used."""
+    if not isinstance(raw, Mapping):
+        return Settings(), [_("SCHED must be a dict.")]
+    values, problems = {}, []
+    for key, value in raw.items():
+        if key not in READERS:
+            likely = difflib.get_close_matches(str(key).upper(), READERS, n=1) or READERS
+            problems.append(
+                _("SCHED has no setting %(key)r. Did you mean %(likely)s?")
+                % {"key": key, "likely": ", ".join(likely)}
+            )
+            continue
+        try:
+            values[key.lower()] = READERS[key](value)
+        except ValidationError as error:
+            problems.append(f'SCHED["{key}"]: {error.messages[0]}')
+    return Settings(**values), problems
+
+
+@cache
+def get() -> Settings:
+    values, problems = read(getattr(settings, "SCHED", {}))
+    if problems:
+        raise ImproperlyConfigured(" ".join(problems))
+    return values
+
+
+@receiver(setting_changed)
+def _forget(*, setting: str, **kwargs: Any) -> None:
+    if setting == "SCHED":
+        get.cache_clear()

@@ -1,0 +1,14 @@
+"""The stated limits. Past each one, input is refused at once or cut with a mark."""
+
+from datetime import timedelta
+
+SCHEDULE_LENGTH = 500
+DURATION = timedelta(days=36_500)
+ARGUMENT_BYTES = 256 * 1024
+RESULT_BYTES = 256 * 1024
+OUTPUT_BYTES = 256 * 1024
+ERROR_CHARACTERS = 64 * 1024
+PREREQUISITES = 500
+RETRIES = 1_000
+CATCH_UP = 1_000
+BACKFILL = 10_000

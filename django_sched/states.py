@@ -1,0 +1,61 @@
+"""The words stored on tasks and runs. Importable without models, so pure code can use them."""
+
+from django.db.models import TextChoices
+from django.utils.translation import gettext_lazy as _
+
+
+class State(TextChoices):
+    PENDING = "pending", _("Pending")
+    RUNNING = "running", _("Running")
+    COMPLETED = "completed", _("Completed")
+    FAILED = "failed", _("Failed")
+    SKIPPED = "skipped", _("Skipped")
+
+
+class Reason(TextChoices):
+    ERROR = "error", _("Raised an error")
+    TIMEOUT = "timeout", _("Timed out")
+    CRASHED = "crashed", _("Crashed")
+    INTERRUPTED = "interrupted", _("Interrupted by a shutdown")
+    LOST = "lost", _("Lost with its scheduler")
+    CANCELLED = "cancelled", _("Cancelled")
+    BAD_ACTION = "bad_action", _("Bad action")
+    PREREQUISITE_FAILED = "prerequisite_failed", _("A prerequisite failed")
+    PREREQUISITE_MISSING = "prerequisite_missing", _("A prerequisite is missing")
+    WAIT_TIMEOUT = "wait_timeout", _("Gave up waiting")
+    OVERLAP = "overlap", _("An earlier run had not ended")
+    MISSED = "missed", _("Missed")
+    DISABLED = "disabled", _("Paused")
+
+
+class Trigger(TextChoices):
+    """What made the occurrence. Later attempts keep it."""
+
+    SCHEDULE = "schedule", _("Schedule")
+    CATCH_UP = "catch_up", _("Catch-up")
+    AFTER = "after", _("Prerequisites")
+    MANUAL = "manual", _("Manual")
+    BACKFILL = "backfill", _("Backfill")
+
+
+class Overlap(TextChoices):
+    SKIP = "skip", _("Skip the new run")
+    QUEUE = "queue", _("Let one run wait its turn")
+    ALLOW = "allow", _("Run both at once")
+    REPLACE = "replace", _("Cancel the earlier run")
+
+
+class CatchUp(TextChoices):
+    LATEST = "latest", _("Run the latest")
+    SKIP = "skip", _("Skip them")
+    ALL = "all", _("Run them all, oldest first")
+
+
+class OnFailure(TextChoices):
+    STOP = "stop", _("fail this task too")
+    SKIP = "skip", _("run anyway")
+
+
+UNENDED = (State.PENDING, State.RUNNING)
+RETRYABLE = (Reason.ERROR, Reason.TIMEOUT, Reason.CRASHED, Reason.INTERRUPTED, Reason.LOST)
+CAUSED_BY_PREREQUISITE = (Reason.PREREQUISITE_FAILED, Reason.PREREQUISITE_MISSING, Reason.WAIT_TIMEOUT)
