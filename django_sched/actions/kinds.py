@@ -1,0 +1,179 @@
+"""The kinds of action, behind one way to describe, check and call them."""
+
+import argparse
+import asyncio
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.core.exceptions import ValidationError
+from django.core.management import BaseCommand, CommandParser, call_command
+from django.db import connections
+from django.utils.translation import gettext as _
+
+from django_sched.actions.libraries import function_of, task_context, tasks_library
+from django_sched.actions.paths import COMMAND_PREFIX
+
+
+class Action(ABC):
+    path: str
+    signature: str
+    doc: str
+    takes_argument: bool
+
+    def __repr__(self) -> str:
+        return f"<Action {self.path}>"
+
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Raise a ValidationError whose code, "args" or "kwargs", is the field at fault."""
+        if not isinstance(args, list | tuple):
+            raise ValidationError(_('Arguments are a list, such as ["eu", 3].'), code="args")
+        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+            raise ValidationError(
+                _('Keyword arguments are names with values, such as {"region": "eu"}.'), code="kwargs"
+            )
+        if fault := self._fault(args, kwargs):
+            field, cause = fault
+            raise ValidationError(
+                _("The arguments do not fit %(path)s: %(cause)s.")
+                % {"path": self.path, "cause": cause.rstrip(".")},
+                code=field,
+            )
+
+    @abstractmethod
+    def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
+        """The field that is wrong and why, if one is."""
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run to the end in this process, and return the result."""
+
+
+class Function(Action):
+    """A plain or async function, a Celery task or a `django.tasks` task."""
+
+    def __init__(self, path: str, target: Any) -> None:
+        function = function_of(target)
+        self._target = target
+        self._library = tasks_library(target)
+        self._signature = _signature_of(function)
+        if self._library and target.takes_context:
+            self._signature = self._signature.replace(parameters=[*self._signature.parameters.values()][1:])
+        self.path = path
+        self.signature = str(self._signature)
+        self.doc = inspect.getdoc(function) or ""
+        self.takes_argument = self._fault([None], {}) is None
+
+    def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
+        field = "args"
+        try:
+            self._signature.bind_partial(*args)
+            field = "kwargs"
+            self._signature.bind_partial(*args, **kwargs)
+            field = "kwargs" if kwargs or self._needs_keyword() else "args"
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            return field, _("%(error)s; it takes %(signature)s") % {
+                "error": error,
+                "signature": self.signature,
+            }
+        return None
+
+    def _needs_keyword(self) -> bool:
+        parameters = self._signature.parameters.values()
+        return any(each.kind is each.KEYWORD_ONLY and each.default is each.empty for each in parameters)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self._target
+        if self._library:
+            function = self._target.func
+            if self._target.takes_context:
+                args = (task_context(self._library, self._target, args, kwargs), *args)
+        result = function(*args, **kwargs)
+        # Not async_to_sync: its loop runs in another thread, which a timeout cannot interrupt.
+        return asyncio.run(_finish(result)) if inspect.isawaitable(result) else result
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """A decorator's own parameters if it spells them out, else those of the function inside."""
+    with suppress(ValueError, NameError):
+        outer = inspect.signature(function, follow_wrapped=False)
+        if not any(each.kind is each.VAR_POSITIONAL for each in outer.parameters.values()):
+            return outer
+    with suppress(ValueError, NameError):  # written in C, or annotated with names that do not exist
+        return inspect.signature(function)
+    return inspect.signature(lambda *args, **kwargs: None)
+
+
+async def _finish(job: Awaitable[Any]) -> Any:
+    """As for an ASGI request, the job's ORM calls get one thread, whose connections end with it."""
+    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+        try:
+            return await job
+        finally:
+            await sync_to_async(connections.close_all)()
+
+
+class Command(Action):
+    """A management command."""
+
+    takes_argument = False
+
+    def __init__(self, path: str, command_class: type[BaseCommand]) -> None:
+        self._class = command_class
+        self._name = path.removeprefix(COMMAND_PREFIX)
+        self.path = path
+        self.signature = self._own_usage()
+        self.doc = str(command_class.help)
+
+    def _own_usage(self) -> str:
+        """The usage line without the options that every command has."""
+        common = {action.dest for action in BaseCommand().create_parser("", self._name)._actions}
+        actions = self._class().create_parser("", self._name)._actions
+        formatter = argparse.HelpFormatter(prog="")
+        formatter.add_usage(None, [each for each in actions if each.dest not in common], [], prefix="")
+        return " ".join(formatter.format_help().split())
+
+    def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
+        try:
+            call_command(_rehearsal(self._class), *args, **kwargs)
+        except TypeError as error:
+            return "kwargs", str(error)
+        except SystemExit:
+            return "args", _("the command would only print its help or version")
+        except Exception as error:  # not only CommandError: an option's type can be any function
+            return "args" if args or not kwargs else "kwargs", str(error).removeprefix("Error: ")
+        return None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_command(self._name, *args, **kwargs)
+
+
+def _rehearsal(command_class: Any) -> BaseCommand:
+    """The command, reading its arguments and doing nothing with them."""
+
+    class Rehearsal(command_class):  # type: ignore[misc]
+        __module__ = command_class.__module__
+
+        def create_parser(self, *args: Any, **kwargs: Any) -> CommandParser:
+            parser: CommandParser = super().create_parser(*args, **kwargs)
+            _leave_files_alone(parser)
+            return parser
+
+        def execute(self, /, *args: Any, **options: Any) -> None:
+            pass
+
+    return Rehearsal()
+
+
+def _leave_files_alone(parser: argparse.ArgumentParser) -> None:
+    """argparse opens a FileType argument, and so empties an output file, while it parses."""
+    for action in parser._actions:
+        if isinstance(action.type, argparse.FileType) or action.type is open:
+            action.type = str
+        if isinstance(action, argparse._SubParsersAction):
+            for subparser in action.choices.values():
+                _leave_files_alone(subparser)
