@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import sys
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -31,8 +30,7 @@ def path_of(function_or_text: Any) -> str:
         raise ValidationError(
             _("A worker cannot import %s from a script or shell. Move it to an app's jobs.py.") % name
         )
-    # A decorator runs before its function has a place in the module, so absence proves nothing.
-    if not name.isidentifier() or module not in sys.modules:
+    if not name.isidentifier():
         raise ValidationError(
             _("A worker cannot import %s. Use a function defined with def at the top level of a module.")
             % f"{module}.{name}"

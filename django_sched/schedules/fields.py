@@ -1,0 +1,140 @@
+"""The five fields of a cron line, checked and respelled for cronsim."""
+
+import re
+from dataclasses import dataclass
+
+from django.core.exceptions import ValidationError
+from django.utils.functional import Promise
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_sched.typed import quoted
+
+_RANGE = re.compile(r"(?:\*|(?P<start>\w+)(?:-(?P<end>\w+))?)(?:/(?P<step>\d+))?", re.ASCII)
+_NTH_WEEKDAY = re.compile(r"(?P<day>\w+)(?:#(?P<nth>\d+)|l)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Field:
+    label: str | Promise
+    low: int
+    high: int
+    cycle: int  # a longer step would start over instead of skipping
+    unit: str = ""
+    names: tuple[str, ...] = ()
+
+    def read(self, text: str) -> tuple[str, str]:
+        """The field tidied for people, and in numbers."""
+        terms = [self._term(term) for term in text.split(",")]
+        return ",".join(tidy for tidy, _numeric in terms), ",".join(numeric for _tidy, numeric in terms)
+
+    def _term(self, term: str) -> tuple[str, str]:
+        if not term:
+            raise self._refusal(_("a comma has nothing on one side."))
+        if self is DAY and term in ("l", "lw"):
+            return term.upper(), term.upper()
+        if self is WEEKDAY and (nth := _NTH_WEEKDAY.fullmatch(term)):
+            if nth["nth"] and not 1 <= int(nth["nth"]) <= 5:
+                raise self._refusal(_("the number after # is from 1 to 5."))
+            name, day = self._value(nth["day"])
+            suffix = f"#{int(nth['nth'])}" if nth["nth"] else "L"
+            return name + suffix, f"{day}{suffix}"
+        if not (match := _RANGE.fullmatch(term)):
+            raise self._refusal(
+                _("%(term)s is not *, a value, a range (%(low)d-5) or a step (*/2).")
+                % {"term": quoted(term), "low": self.low}
+            )
+        tidy, numeric = self._range(match["start"], match["end"])
+        step = self._step(int(match["step"])) if match["step"] else ""
+        return tidy + step, numeric + step
+
+    def _range(self, start: str | None, end: str | None) -> tuple[str, str]:
+        if not start:
+            return "*", "*"
+        start, first = self._value(start)
+        if not end:
+            return start, str(first)
+        end, last = self._value(end)
+        if self is WEEKDAY and first > last:  # Sunday is both ends of the week
+            first, last = first % 7, last or (7 if first < 7 else 0)
+        if first > last:
+            high = 6 if self is WEEKDAY else self.high
+            halves = (f"{a}-{b}" if a < b else str(a) for a, b in ((first, high), (self.low, last)))
+            raise self._refusal(
+                _('the range %(range)s runs backwards. To wrap around, write "%(likely)s".')
+                % {"range": f"{start}-{end}", "likely": ",".join(halves)}
+            )
+        return f"{start}-{end}", f"{first}-{last}"
+
+    def _value(self, word: str) -> tuple[str, int]:
+        if word.isdecimal() and self.low <= int(word) <= self.high:
+            return str(int(word)), int(word)
+        for number, name in enumerate(self.names, self.low):
+            if len(word) >= 3 and f"{name}s".startswith(word):
+                return name[:3], number
+        cause = _("%(word)s is not a number from %(low)d to %(high)d.")
+        if self.names:
+            cause = _('%(word)s is not a number from %(low)d to %(high)d or a name such as "%(name)s".')
+        example = self.names[1][:3] if self.names else ""
+        raise self._refusal(
+            cause % {"word": quoted(word), "low": self.low, "high": self.high, "name": example}
+        )
+
+    def _step(self, step: int) -> str:
+        if step == 0:
+            raise self._refusal(_("a step is at least 1."))
+        if step > self.cycle:
+            cause = _("a step is at most %d, because the count starts over.") % self.cycle
+            if self.unit:
+                cause += " " + _('Did you mean "%s"?') % f"@every {step}{self.unit}"
+            raise self._refusal(cause)
+        return f"/{step}"
+
+    def _refusal(self, cause: str) -> ValidationError:
+        return ValidationError(_("In the %(field)s field, %(cause)s") % {"field": self.label, "cause": cause})
+
+
+_MONTHS = "january february march april may june july august september october november december"
+_WEEKDAYS = "sunday monday tuesday wednesday thursday friday saturday"
+
+MINUTE = Field(gettext_lazy("minute"), 0, 59, cycle=60, unit="m")
+HOUR = Field(gettext_lazy("hour"), 0, 23, cycle=24, unit="h")
+DAY = Field(gettext_lazy("day of month"), 1, 31, cycle=31, unit="d")
+MONTH = Field(gettext_lazy("month"), 1, 12, cycle=12, names=tuple(_MONTHS.split()))
+WEEKDAY = Field(gettext_lazy("weekday"), 0, 7, cycle=7, unit="d", names=tuple(_WEEKDAYS.split()))
+FIELDS = (MINUTE, HOUR, DAY, MONTH, WEEKDAY)
+
+
+def read_line(line: str) -> tuple[str, str]:
+    """A cron line tidied for people, and in numbers."""
+    words = line.lower().replace("?", "*").split()
+    if len(words) > len(FIELDS):  # "0, 30" and "mon - fri"
+        words = re.sub(r" ?(,) ?| ([-/#]) ", r"\1\2", " ".join(words)).split()
+    if len(words) != len(FIELDS):
+        raise _wrong_count(words)
+    tidy, numeric = zip(*map(Field.read, FIELDS, words), strict=True)
+    return " ".join(tidy), " ".join(numeric)
+
+
+def _wrong_count(words: list[str]) -> ValidationError:
+    message = _("A cron schedule has five fields (minute, hour, day of month, month, weekday), not %d.")
+    sentences = [message % len(words)]
+    if words[0].startswith(("tz=", "cron_tz=")):
+        sentences.append(_("The time zone has a field of its own."))
+    elif len(words) in (6, 7) and _fits(words[1:6]):
+        sentences.append(_("There is no field for seconds or years."))
+        if words[0] == "0":
+            sentences.append(_('Did you mean "%s"?') % " ".join(words[1:6]))
+        else:
+            sentences.append(_('For less than a minute, write an interval such as "@every 30s".'))
+    elif len(words) > 5 and _fits(words[:5]):
+        sentences.append(_('Did you mean "%s"?') % " ".join(words[:5]))
+    return ValidationError(" ".join(sentences))
+
+
+def _fits(words: list[str]) -> bool:
+    try:
+        read_line(" ".join(words))
+    except ValidationError:
+        return False
+    return True

@@ -1,0 +1,116 @@
+"""A cron schedule in words, from the values that it matches rather than from its spelling."""
+
+from collections.abc import Callable, Collection, Iterable
+from itertools import groupby
+
+from cronsim import CronSim
+from django.utils.dates import MONTHS, WEEKDAYS
+from django.utils.text import get_text_list
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+
+def describe_cron(fields: CronSim) -> str:
+    hours, minutes = sorted(fields.hours), sorted(fields.minutes)
+    days = _days(fields)
+    if len(hours) * len(minutes) <= 4 and len(hours) < 24:
+        times = _("At %s") % _all(_clock(hour, minute) for hour in hours for minute in minutes)
+        parts = [times, days or _("every day")]
+    else:
+        parts = [_times(hours, minutes), days]
+    if len(fields.months) < 12:
+        parts.append(_("in %s") % _all(_runs(fields.months, lambda month: str(MONTHS[month]))))
+    return " ".join(part for part in parts if part)
+
+
+def _times(hours: list[int], minutes: list[int]) -> str:
+    which_hours = ngettext("hour %s", "hours %s", len(hours)) % _all(_runs(hours))
+    if step := _even_step(minutes, 60):
+        every = _("Every minute") if step == 1 else _("Every %d minutes") % step
+        if len(hours) == 24:
+            return every
+        if hours[-1] - hours[0] == len(hours) - 1:
+            first, last = _clock(hours[0], 0), _clock(hours[-1], minutes[-1])
+            return _("%(every)s from %(first)s to %(last)s") % {"every": every, "first": first, "last": last}
+        return _("%(every)s during %(hours)s") % {"every": every, "hours": which_hours}
+    which_minutes = ngettext("minute %s", "minutes %s", len(minutes)) % _all(_runs(minutes))
+    if step := _even_step(hours, 24):
+        every = _("Every hour") if step == 1 else _("Every %d hours") % step
+        if minutes == [0]:
+            return every
+        return _("%(every)s at %(minutes)s") % {"every": every, "minutes": which_minutes}
+    return _("At %(minutes)s of %(hours)s") % {"minutes": which_minutes, "hours": which_hours}
+
+
+def _days(fields: CronSim) -> str:
+    """Empty if every day matches."""
+    dates, weekdays = _dates(fields.days), _weekdays(fields)
+    if dates and weekdays:
+        both = _("on %(dates)s if that is %(weekdays)s")
+        either = _("on %(dates)s and on %(weekdays)s")
+        return (both if fields.day_and else either) % {
+            "dates": _all(dates),
+            "weekdays": get_text_list([*weekdays], _("or") if fields.day_and else _("and")),
+        }
+    # Where either field may match, one that matches every day leaves nothing to the other.
+    return _("on %s") % _all(dates or weekdays) if fields.day_and and (dates or weekdays) else ""
+
+
+def _dates(days: set[int]) -> list[str]:
+    numbers = [day for day in days if day > 0]
+    if len(numbers) == 31:
+        return []
+    words = []
+    if numbers:
+        words.append(
+            ngettext("day %s of the month", "days %s of the month", len(numbers)) % _all(_runs(numbers))
+        )
+    if CronSim.LAST in days:
+        words.append(_("the last day of the month"))
+    if CronSim.LAST_WEEKDAY in days:
+        words.append(_("the last weekday of the month"))
+    return words
+
+
+def _weekdays(fields: CronSim) -> list[str]:
+    plain = {day or 7 for day in fields.weekdays if isinstance(day, int)}
+    if len(plain) == 7:
+        return []
+    ordinals = {
+        1: _("the first %s of the month"),
+        2: _("the second %s of the month"),
+        3: _("the third %s of the month"),
+        4: _("the fourth %s of the month"),
+        5: _("the fifth %s of the month"),
+        CronSim.LAST: _("the last %s of the month"),
+    }
+    counted = sorted(day for day in fields.weekdays if isinstance(day, tuple))
+    return [*_runs(plain, _weekday), *(ordinals[nth] % _weekday(day) for day, nth in counted)]
+
+
+def _weekday(day: int) -> str:
+    return str(WEEKDAYS[(day - 1) % 7])
+
+
+def _even_step(values: list[int], cycle: int) -> int | None:
+    """The step, if the values start at zero and are as far apart across the end of the cycle too."""
+    return (
+        values[1] if len(values) > 1 and [*values, cycle] == [*range(0, cycle + 1, values[1] or 1)] else None
+    )
+
+
+def _runs(values: Collection[int], name: Callable[[int], str] = str) -> list[str]:
+    """1, 2, 3, 5 -> "1 to 3", "5"."""
+    words = []
+    for _gap, pairs in groupby(enumerate(sorted(values)), lambda pair: pair[1] - pair[0]):
+        run = [name(value) for _index, value in pairs]
+        words += [_("%(first)s to %(last)s") % {"first": run[0], "last": run[-1]}] if len(run) > 2 else run
+    return words
+
+
+def _all(words: Iterable[str]) -> str:
+    return str(get_text_list([*words], _("and")))
+
+
+def _clock(hour: int, minute: int) -> str:
+    return f"{hour:02}:{minute:02}"
