@@ -6,3 +6,6 @@ class SchedConfig(AppConfig):
     name = "django_sched"
     verbose_name = _("Scheduler")
     default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from django_sched import checks  # noqa: F401

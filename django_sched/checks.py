@@ -32,9 +32,7 @@ def check_sqlite(**kwargs: Any) -> list[checks.CheckMessage]:
         return []
     return [
         checks.Warning(
-            _(
-                'While the scheduler writes to SQLite, the rest of the site can fail with "database is locked".'
-            ),
+            _('While the scheduler writes to SQLite, the site can fail with "database is locked".'),
             hint=_('Add to DATABASES["%s"]["OPTIONS"]:') % alias + "".join(f"\n\t\t{line}" for line in lines),
             id="django_sched.W001",
         )
