@@ -1,0 +1,107 @@
+"""Call a job in this process, and say how it ended. Nothing here knows about workers."""
+
+import json
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from django_sched import actions
+from django_sched.context import CurrentRun, ProgressReport, stored_runs
+from django_sched.executors.messages import Job, Outcome
+from django_sched.executors.text import error_text, result_json
+from django_sched.states import Reason
+
+logger = logging.getLogger("django_sched.job")
+
+
+class Interrupted(BaseException):
+    """Raised inside a job that must stop. `except Exception` does not catch it."""
+
+
+def log_failure(job: Job, error: BaseException) -> None:
+    logger.error(
+        "%s raised %s in run %s",
+        job.on_timeout if job.is_callback else job.task_name,
+        type(error).__name__,
+        job.run_id,
+        exc_info=error,
+        extra={"run_id": job.run_id, "task_name": job.task_name},
+    )
+
+
+def execute(
+    job: Job,
+    on_progress: ProgressReport | None = None,
+    on_error: Callable[[Job, BaseException], None] = log_failure,
+) -> Outcome:
+    """The outcome has no output: whoever owns the process's streams adds it."""
+    started_at, start = datetime.now(UTC), time.monotonic()
+    with CurrentRun(job.run_id, job.task_id, job.task_name, job.scheduled_for, job.attempt, on_progress):
+        reason, error, result = _call(job, on_error)
+    return Outcome(job, reason, started_at, timedelta(seconds=time.monotonic() - start), error, result)
+
+
+def traceback_text(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("django_sched."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _call(job: Job, on_error: Callable[[Job, BaseException], None]) -> tuple[str, str, str | None]:
+    try:
+        try:
+            call = _prepare(job)
+        except ValidationError as refusal:
+            cause = traceback_text(refusal.__cause__) if refusal.__cause__ else ""
+            return Reason.BAD_ACTION.value, error_text(" ".join(refusal.messages), cause), None
+        value = call()
+        if not isinstance(value, BaseException):
+            return "", "", result_json(value)
+        error, sentence = value, _("The job returned %(exception)s")
+    except Interrupted:
+        raise
+    except BaseException as raised:
+        if isinstance(raised, SystemExit) and raised.code in (0, None):
+            return "", "", None
+        error, sentence = raised, _("The job raised %(exception)s")
+    on_error(job, error)
+    return Reason.ERROR.value, error_text(sentence % {"exception": _name(error)}, traceback_text(error)), None
+
+
+def _prepare(job: Job) -> Callable[[], Any]:
+    if job.is_callback:
+        callback = actions.resolve(job.on_timeout)
+        return partial(callback, stored_runs().get(pk=job.run_id)) if callback.takes_argument else callback
+    action = actions.resolve(job.action)
+    args = [] if job.args == "[]" else _decode(job.args, list, _("The arguments must be a JSON list."))
+    kwargs = (
+        {}
+        if job.kwargs == "{}"
+        else _decode(job.kwargs, dict, _("The keyword arguments must be a JSON object."))
+    )
+    action.check_arguments(args, kwargs)
+    return partial(action, *args, **kwargs)
+
+
+def _decode(text: str, kind: type, refusal: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        value = None
+    if not isinstance(value, kind):
+        raise ValidationError(refusal)
+    return value
+
+
+def _name(error: BaseException) -> str:
+    """The exception's type and the first line of its message."""
+    message = str(traceback.TracebackException(type(error), error, None)).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:300]}" if message else type(error).__name__

@@ -1,0 +1,100 @@
+"""Set Django up in a fresh interpreter as it is set up in the scheduler.
+
+Importing the settings again is not enough: a test runner, for one, changes the database's name and the
+email backend afterwards. So whatever differs from the settings module is carried over.
+"""
+
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import django
+from django.conf import ENVIRONMENT_VARIABLE, UserSettingsHolder, global_settings, settings
+from django.core.cache import caches
+from django.db import connections
+
+from django_sched.executors import wire
+
+logger = logging.getLogger("django_sched")
+
+
+def describe() -> bytes:
+    holder = settings._wrapped
+    while isinstance(holder, UserSettingsHolder):  # from override_settings() or settings.configure()
+        holder = holder.default_settings
+    module_name = getattr(holder, "SETTINGS_MODULE", None)
+    module = sys.modules.get(module_name or "")
+    changed = {}
+    for name in dir(settings._wrapped):
+        if name.isupper() and name not in ("SETTINGS_MODULE", "DATABASES"):
+            value = getattr(settings._wrapped, name)
+            if name == "SCHED" or value is not getattr(module, name, getattr(global_settings, name, ...)):
+                changed[name] = value
+    values = _pickle_each(changed)
+    for name in changed.keys() - values.keys():
+        logger.warning("Workers will not see the setting %s, because it cannot be pickled.", name)
+    # What cannot be pickled here, such as a connection pool's callbacks, comes from the settings module.
+    databases = {alias: _pickle_each(config) for alias, config in connections.settings.items()}
+    return pickle.dumps((sys.argv, module_name, values, databases))
+
+
+def store(description: bytes) -> int:
+    """A descriptor for `load`. Settings hold secrets, so they stay out of command lines."""
+    descriptor = wire.scratch_file()
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(description)
+    return descriptor
+
+
+def load(descriptor: int) -> None:
+    description = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+    os.close(descriptor)
+    sys.argv, module_name, values, databases = pickle.loads(description)
+    if module_name:
+        os.environ[ENVIRONMENT_VARIABLE] = module_name
+    else:
+        settings.configure()
+    for alias, config in databases.items():
+        settings.DATABASES.setdefault(alias, {}).update(_unpickle_each(config))
+    for name, value in _unpickle_each(values).items():
+        setattr(settings, name, value)
+    django.setup()
+
+
+def preload() -> None:
+    """Import what jobs will need, and let go of every connection that this opened."""
+    from django_sched import actions
+
+    for name in actions.job_modules():
+        with suppress(Exception, SystemExit):  # the runs that need this module will report it
+            import_module(name)
+    for alias in connections:
+        with suppress(Exception):  # likewise; this imports the driver
+            connection = connections[alias]
+            connection.close()
+            if hasattr(connection, "close_pool"):
+                connection.close_pool()
+    caches.close_all()
+
+
+def _pickle_each(values: Mapping[str, Any]) -> dict[str, bytes]:
+    pickled = {}
+    for name, value in values.items():
+        with suppress(Exception):
+            pickled[name] = pickle.dumps(value)
+    return pickled
+
+
+def _unpickle_each(pickled: Mapping[str, bytes]) -> dict[str, Any]:
+    values = {}
+    for name, data in pickled.items():
+        try:
+            values[name] = pickle.loads(data)
+        except Exception as error:
+            logger.warning("Workers will not see the setting %s: %s", name, error)
+    return values

@@ -1,0 +1,76 @@
+"""Drives a real pool as the engine does."""
+
+import itertools
+import json
+import threading
+from datetime import UTC, datetime, timedelta
+
+import psutil
+
+from django_sched.executors.messages import Job
+from django_sched.executors.pool import Pool
+from tests.waiting import wait_for
+
+_ids = itertools.count(1)
+
+
+def job(name, *args, timeout=None, **fields):
+    return Job(
+        run_id=next(_ids),
+        task_id=1,
+        task_name=name,
+        scheduled_for=datetime(2027, 3, 10, tzinfo=UTC),
+        attempt=1,
+        action=f"tests.testapp.jobs.pool.{name}",
+        args=json.dumps(args),
+        kwargs="{}",
+        timeout=timeout and timedelta(seconds=timeout),
+        on_timeout="",
+    )._replace(**fields)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class DrivenPool(Pool):
+    def __init__(self, size=2):
+        self.notified = threading.Event()
+        super().__init__(size, self.notified.set)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def outcomes(self, count):
+        outcomes = []
+        while len(outcomes) < count:
+            assert self.notified.wait(60)
+            self.notified.clear()
+            outcomes += self.collect()
+        assert len(outcomes) == count
+        return outcomes
+
+    def outcome(self):
+        return self.outcomes(1)[0]
+
+    def run(self, name, *args, **fields):
+        self.submit(job(name, *args, **fields))
+        return self.outcome()
+
+    def result(self, name, *args, **fields):
+        outcome = self.run(name, *args, **fields)
+        assert (outcome.reason, outcome.error) == ("", "")
+        return outcome.result and json.loads(outcome.result)
+
+    def begin(self, name, *args, lines=1, **fields):
+        """Start a job that prints process ids, and return it with them."""
+        self.submit(begun := job(name, *args, **fields))
+        [shot] = wait_for(lambda: [shot for shot in self.snapshots() if shot.output.count("\n") >= lines])
+        return begun, [int(line) for line in shot.output.split()]
