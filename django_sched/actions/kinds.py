@@ -110,7 +110,7 @@ def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 async def _finish(job: Awaitable[Any]) -> Any:
     """As for an ASGI request, the job's ORM calls get one thread, whose connections end with it."""
-    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+    async with ThreadSensitiveContext():
         try:
             return await job
         finally:
@@ -145,7 +145,7 @@ class Command(Action):
         except SystemExit:
             return "args", _("the command would only print its help or version")
         except Exception as error:  # not only CommandError: an option's type can be any function
-            return "args" if args or not kwargs else "kwargs", str(error).removeprefix("Error: ")
+            return "args", str(error).removeprefix("Error: ")
         return None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
