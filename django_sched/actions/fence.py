@@ -83,9 +83,11 @@ def _is_own(app: AppConfig, project: list[str]) -> bool:
 def _is_installed(folder: Path) -> bool:
     if {"site-packages", "dist-packages"} & set(folder.parts):
         return True
-    # Where "pip install --target" and "pip install -e git+..." put other people's code.
-    elsewhere = [Path(django.__file__).parent.parent, Path(sys.prefix, "src")]
-    return any(folder.is_relative_to(place) for place in elsewhere)
+    if folder.is_relative_to(Path(django.__file__).parent.parent):  # pip install --target
+        return True
+    # "pip install -e git+..." clones to a virtualenv's src/NAME. Elsewhere, /usr/src/app is a project.
+    sources = Path(sys.prefix, "src")
+    return sys.prefix != sys.base_prefix and sources in folder.parent.parents
 
 
 def _settings_packages() -> list[str]:

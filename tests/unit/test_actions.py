@@ -9,6 +9,7 @@ from textwrap import dedent
 
 import pytest
 from django.core.exceptions import ValidationError
+from django.db.backends.signals import connection_created
 
 from django_sched import actions
 from django_sched.actions import fence
@@ -80,6 +81,10 @@ FILES = {
         async def fetch(n):
             await asyncio.sleep(0)
             return n
+
+        async def count_sessions():
+            from django.contrib.sessions.models import Session
+            return await Session.objects.acount()
 
         async def hang():
             asyncio.get_running_loop().call_soon(signal.setitimer, signal.ITIMER_VIRTUAL, 0.001)
@@ -207,6 +212,21 @@ def test_a_command_describes_itself_and_runs():
     assert action("eu", "--top", 2) == action("eu", top=2) == "eu 2"
 
 
+@pytest.mark.django_db
+def test_an_async_job_can_use_the_orm_and_leaves_no_connection():
+    opened = []
+
+    def note(connection, **kwargs):
+        opened.append(connection)
+
+    connection_created.connect(note)
+    try:
+        assert actions.resolve("store.jobs.count_sessions")() == 0
+    finally:
+        connection_created.disconnect(note)
+    assert [each.connection for each in opened] == [None]
+
+
 def test_a_signal_can_interrupt_an_async_job():
     class Interrupted(BaseException):
         pass
@@ -250,6 +270,11 @@ def test_a_refused_path_is_not_imported():
 
 def test_the_scheduler_is_not_an_own_app():
     assert fence.own_apps() == ["store"]
+
+
+def test_the_src_folder_of_a_system_python_holds_projects(monkeypatch):
+    monkeypatch.setattr(sys, "base_prefix", sys.prefix)
+    assert fence.own_apps() == ["store", "edited"]
 
 
 def test_an_installed_project_owns_its_top_level_package(monkeypatch):
