@@ -21,8 +21,11 @@ from django_sched.states import Reason
 logger = logging.getLogger("django_sched.job")
 
 
-class Interrupted(BaseException):
-    """Raised inside a job that must stop. `except Exception` does not catch it."""
+class Interrupted(KeyboardInterrupt):
+    """Raised inside a job that must stop. `except Exception` does not catch it.
+
+    Libraries know what to do about its base class: psycopg cancels its query, and asyncio ends its loop.
+    """
 
 
 def log_failure(job: Job, error: BaseException) -> None:

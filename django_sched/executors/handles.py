@@ -8,48 +8,23 @@ import subprocess
 import time
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from django.utils.translation import gettext as _
-
-from django_sched import limits
-from django_sched.durations import format_duration
 from django_sched.executors import launcher, project, wire
+from django_sched.executors.endings import crash_sentence, stop_sentence, time_limit
 from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.executors.text import Output, error_text
 from django_sched.states import Reason
 
+# A killed process that is still listed after this long is a zombie that nobody reaps.
+_REAP_SECONDS = 2.0
 _PIPE_BYTES = 1024 * 1024  # the most that a pipe can hold
-
-
-def time_limit(job: Job) -> timedelta | None:
-    return limits.CALLBACK_TIME if job.is_callback else job.timeout
-
-
-def stop_sentence(job: Job, reason: str) -> str:
-    if reason == Reason.TIMEOUT:
-        limit = format_duration(time_limit(job) or timedelta())
-        return _("The job was stopped at its time limit of %(limit)s.") % {"limit": limit}
-    if reason == Reason.CANCELLED:
-        return _("The run was cancelled.")
-    if reason == Reason.LOST:
-        return _("The job was stopped, because its scheduler had been given up for lost.")
-    return _("The job was stopped, because its scheduler was shutting down.")
-
-
-def crash_sentence(exit_code: int | None) -> str:
-    if exit_code is None:
-        return _("The worker process died.")
-    if exit_code >= 0:
-        return _("The worker process exited with code %(code)d.") % {"code": exit_code}
-    name = next((known.name for known in signal.Signals if known == -exit_code), -exit_code)
-    if -exit_code == signal.SIGKILL:
-        return _("The worker process was killed by SIGKILL, perhaps for lack of memory.")
-    return _("The worker process was killed by signal %(name)s.") % {"name": name}
 
 
 class LauncherHandle:
     def __init__(self, description: bytes, preload: bool) -> None:
         self.boot_error = ""
+        self.closed = False
         with ExitStack() as given_away:
             control, their_control = wire.socket_pair()
             given_away.callback(os.close, their_control)
@@ -69,6 +44,7 @@ class LauncherHandle:
         self.channel = wire.Channel(control)
 
     def close(self) -> None:
+        self.closed = True
         wire.kill_group(self.process.pid)
         self.process.wait()
         self.channel.socket.close()
@@ -76,6 +52,8 @@ class LauncherHandle:
 
 
 class WorkerHandle:
+    """A worker is booting (no pid yet), idle, busy (it has a job), or leaving (it gets no further job)."""
+
     def __init__(self, parent: LauncherHandle, serial: int) -> None:
         self.parent = parent
         self.pid = 0
@@ -107,6 +85,10 @@ class WorkerHandle:
             ends = wire.Ends(theirs[0], their_pipe, self.board.descriptor, theirs[1])
             socket.send_fds(parent.channel.socket, [serial.to_bytes(launcher.SERIAL_BYTES)], ends)
             on_failure.pop_all()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.job or self.leaving) and bool(self.pid)
 
     def give(self, job: Job) -> None:
         self.job, self._given_at = job, time.monotonic()
@@ -144,14 +126,48 @@ class WorkerHandle:
         self._last_snapshot = seen
         return Snapshot(self.job.run_id, self.output.text(), done, total)
 
-    def interrupt(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGUSR1)
+    def leave(self, seconds: float) -> None:
+        """Give it no further job, and this long before the pool looks again."""
+        deadline = time.monotonic() + seconds
+        self.deadline = min(self.deadline, deadline) if self.leaving else deadline
+        self.leaving = True
 
-    def dismiss(self) -> None:
+    def dismiss(self, grace: float) -> None:
         """Let an idle worker exit by itself, so that its threads end and its exit hooks run."""
         with suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_WR)
+        self.leave(grace)
+
+    def interrupt(self, reason: str, grace: float) -> None:
+        self.stop_reason = reason
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGUSR1)
+        self.leave(grace)
+
+    def kill(self) -> None:
+        if self.killed_at is None:
+            self.killed_at = time.monotonic()
+            if self.pid:  # one that is still booting ends with its lifeline
+                wire.kill_group(self.pid)
+        self.leave(0)
+
+    def is_gone(self, now: float) -> bool:
+        """Whether it and its children have stopped, now that they have been killed."""
+        if not self.pid:
+            return True
+        if self.killed_at is None or (self.exit_code is None and not self.parent.closed):
+            return False
+        return now - self.killed_at > _REAP_SECONDS or not wire.kill_group(self.pid, 0)
+
+    def answer(self, fields: tuple[Any, ...]) -> Outcome | None:
+        """The job's outcome, unless that must wait until its children have stopped too."""
+        if self.stop_reason:
+            self.where = Outcome._make((self.job, *fields, "")).error
+            self.kill()
+            return None
+        self.read_output()
+        job, self.job = self.job, None
+        return Outcome._make((job, *fields, self.output.text()))
 
     def failure(self, job: Job) -> Outcome:
         """The outcome of a job that was stopped, or that took its worker down."""

@@ -66,6 +66,7 @@ def spawned(settings: int, *ends: int) -> None:
 
     try:
         project.load(settings)
+        project.preload()
     except BaseException:
         os.write(wire.Ends(*ends).output, traceback.format_exc()[-30_000:].encode(errors="replace"))
         return

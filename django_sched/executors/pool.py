@@ -1,7 +1,6 @@
 """Runs jobs in worker processes, and stops those that must stop.
 
 One thread watches every worker and never touches the database, so nothing delays a timeout.
-A worker is booting (no pid yet), idle, busy (it has a job), or leaving (it gets no further job).
 """
 
 import itertools
@@ -23,8 +22,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.translation import gettext as _
 
 from django_sched import conf
-from django_sched.executors import project, wire
-from django_sched.executors.handles import LauncherHandle, WorkerHandle, crash_sentence, stop_sentence
+from django_sched.executors import project
+from django_sched.executors.endings import crash_sentence, stop_sentence
+from django_sched.executors.handles import LauncherHandle, WorkerHandle
 from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.executors.text import error_text
 from django_sched.states import Reason
@@ -35,8 +35,6 @@ IDLE_SECONDS = 30.0
 BOOT_SECONDS = 300.0
 BOOT_ATTEMPTS = 3
 BOOT_PAUSE_SECONDS = 0.25
-# A killed process that is still listed after this long is a zombie that nobody reaps.
-REAP_SECONDS = 2.0
 _EXIT_SECONDS = 0.5
 _POLL_SECONDS = 0.005
 _LONGEST_SLEEP_SECONDS = 86_400.0
@@ -53,7 +51,6 @@ class Pool:
         self._lock = threading.Lock()
         self._workers: dict[int, WorkerHandle] = {}
         self._serials = itertools.count()
-        self._idle: list[WorkerHandle] = []
         self._waiting: deque[Job] = deque()
         self._outcomes: list[Outcome] = []
         self._launcher: LauncherHandle | None = None
@@ -95,11 +92,11 @@ class Pool:
                 self._open = False
                 self._fail_waiting(Reason.INTERRUPTED.value)
                 for worker in self._workers.values():
-                    if worker in self._idle:
-                        self._dismiss(worker)
+                    if worker.is_idle:
+                        worker.dismiss(self._grace)
                     elif worker.job or not worker.leaving:
                         worker.stop_reason = worker.stop_reason or Reason.INTERRUPTED.value
-                        self._kill(worker)
+                        worker.kill()
                 self._wake()
         if self._thread:
             self._thread.join()
@@ -109,13 +106,8 @@ class Pool:
             self._waiting.append(job)
             if not self._open:
                 self._fail_waiting(Reason.INTERRUPTED.value)
-            elif not self._idle:
+            elif self._hand_out() < self._wakes_at or self._waiting:  # or else the thread can sleep on
                 self._wake()
-            else:  # the pool's thread sleeps on, unless it has something to do
-                worker = self._idle.pop()
-                worker.give(self._waiting.popleft())
-                if worker.unsent or worker.deadline < self._wakes_at:
-                    self._wake()
 
     def collect(self) -> list[Outcome]:
         with self._lock:
@@ -133,7 +125,7 @@ class Pool:
                 self._wake()
             for worker in self._workers.values():
                 if worker.job and worker.job.run_id == run_id and not worker.leaving:
-                    self._interrupt(worker, str(reason))
+                    worker.interrupt(str(reason), self._grace)
                     self._wake()
 
     def snapshots(self) -> list[Snapshot]:
@@ -153,6 +145,17 @@ class Pool:
             self._wakes_at = 0.0
             with suppress(BlockingIOError):
                 self._waker.send(b"!")
+
+    def _hand_out(self) -> float:
+        """Give jobs to the oldest idle workers, so that the rest retire. Returns when to check on them."""
+        soonest = math.inf
+        for worker in self._workers.values():
+            if not self._waiting:
+                break
+            if worker.is_idle:
+                worker.give(self._waiting.popleft())
+                soonest = min(soonest, 0 if worker.unsent else worker.deadline)
+        return soonest
 
     # The pool's thread.
 
@@ -187,8 +190,7 @@ class Pool:
         for serial, worker in list(self._workers.items()):
             if worker.deadline <= now:
                 self._meet_deadline(serial, worker, now)
-        while self._waiting and self._idle:
-            self._idle.pop().give(self._waiting.popleft())
+        self._hand_out()
         while self._next_boot <= now and self._shortage(now):
             self._boot(now)
         wakes_at = self._next_boot if self._next_boot > now else now + _LONGEST_SLEEP_SECONDS
@@ -203,20 +205,20 @@ class Pool:
 
     def _meet_deadline(self, serial: int, worker: WorkerHandle, now: float) -> None:
         if worker.killed_at is not None:
-            overdue = now - worker.killed_at > REAP_SECONDS
-            exited = worker.exit_code is not None or worker.parent is not self._launcher
-            if not worker.pid or (exited and (overdue or not wire.kill_group(worker.pid, 0))):
+            if worker.is_gone(now):
                 self._bury(self._workers.pop(serial))
             else:
-                worker.deadline = now + (1.0 if overdue else _POLL_SECONDS)
+                worker.deadline = now + min(max(now - worker.killed_at, _POLL_SECONDS), 1.0)
+        elif worker.leaving:
+            worker.kill()
         elif not worker.pid:  # its boot hangs
             self._close_launcher()
-        elif worker.leaving:
-            self._kill(worker)
         elif worker.job:
-            self._interrupt(worker, Reason.TIMEOUT.value)
+            self._hear_worker(worker)  # if this process was frozen, the job may have ended in time
+            if worker.job and not worker.leaving:
+                worker.interrupt(Reason.TIMEOUT.value, self._grace)
         elif self._staying() > self._floor(now):
-            self._dismiss(worker)
+            worker.dismiss(self._grace)
         else:
             worker.deadline = now + IDLE_SECONDS if self._floor(now) > 1 else math.inf
 
@@ -234,8 +236,8 @@ class Pool:
         staying = self._staying()
         if staying >= self.size:
             return False
-        booting = sum(not (worker.pid or worker.leaving) for worker in self._workers.values())
-        return staying < self._floor(now) or booting + len(self._idle) < len(self._waiting)
+        free = sum(not (worker.job or worker.leaving) for worker in self._workers.values())
+        return staying < self._floor(now) or free < len(self._waiting)
 
     def _boot(self, now: float) -> None:
         try:
@@ -283,7 +285,7 @@ class Pool:
                 launcher.boot_error = message
             elif worker := self._workers.get(message[0]):
                 worker.exit_code = message[1]
-                self._kill(worker)
+                worker.kill()
 
     def _hear_output(self, worker: WorkerHandle) -> None:
         if not worker.read_output():
@@ -291,67 +293,34 @@ class Pool:
 
     def _hear_worker(self, worker: WorkerHandle) -> None:
         try:
-            messages = worker.channel.receive()
+            while not (messages := worker.channel.receive(socket.MSG_DONTWAIT)):
+                pass
+        except BlockingIOError:
+            return
         except EOFError:
             self._ignore(worker.channel.socket)
-            # Its exit code is on its way, and a kill now could replace it.
-            self._leave(worker, min(worker.deadline, time.monotonic() + _EXIT_SECONDS))
+            worker.leave(_EXIT_SECONDS)  # its exit code is on its way, and a kill now could replace it
             return
-        for message in messages:
-            if not worker.pid:
-                worker.pid, self._failed_boots = message, 0
-                self._booted.set()
-                self._rest(worker, reusable=True)
-            elif worker.job:
-                self._finish(worker, worker.job, *message)
-
-    def _finish(self, worker: WorkerHandle, job: Job, fields: tuple[Any, ...], reusable: bool) -> None:
-        if worker.stop_reason:  # the outcome waits until the job's children have stopped too
-            worker.where = Outcome(job, *fields).error
-            self._kill(worker)
+        [message] = messages
+        if not worker.pid:
+            if worker.leaving:
+                return
+            worker.pid, self._failed_boots, reusable = message, 0, True
+            self._booted.set()
         else:
-            worker.read_output()
-            self._outcomes.append(Outcome._make((job, *fields, worker.output.text())))
-            worker.job = None
-            self._rest(worker, reusable)
-
-    # A worker's life.
-
-    def _rest(self, worker: WorkerHandle, reusable: bool) -> None:
-        if worker.leaving:
-            return
-        if reusable and worker.parent is self._launcher:
+            fields, reusable = message
+            if outcome := worker.answer(fields):
+                self._outcomes.append(outcome)
+        if worker.is_idle and reusable and not worker.parent.closed:
             worker.deadline = time.monotonic() + IDLE_SECONDS
-            self._idle.append(worker)
-        else:
-            self._dismiss(worker)
+        elif worker.is_idle:
+            worker.dismiss(self._grace)
 
-    def _leave(self, worker: WorkerHandle, deadline: float) -> None:
-        worker.leaving, worker.deadline = True, deadline
-        if worker in self._idle:
-            self._idle.remove(worker)
-
-    def _dismiss(self, worker: WorkerHandle) -> None:
-        worker.dismiss()
-        self._leave(worker, time.monotonic() + self._grace)
-
-    def _interrupt(self, worker: WorkerHandle, reason: str) -> None:
-        worker.stop_reason = reason
-        worker.interrupt()
-        self._leave(worker, time.monotonic() + self._grace)
-
-    def _kill(self, worker: WorkerHandle) -> None:
-        if worker.killed_at is None:
-            worker.killed_at = time.monotonic()
-            if worker.pid:
-                wire.kill_group(worker.pid)
-        self._leave(worker, 0.0)
+    # Endings.
 
     def _bury(self, worker: WorkerHandle) -> None:
-        with suppress(BlockingIOError, EOFError):  # it may have answered just before it died
-            while worker.job:
-                for answer in worker.channel.receive(socket.MSG_DONTWAIT):
-                    self._finish(worker, worker.job, *answer)
+        if worker.job:  # it may have answered just before it died
+            self._hear_worker(worker)
         worker.read_output()
         if worker.job and (worker.stop_reason or worker.board.has_begun()):
             self._outcomes.append(worker.failure(worker.job))
@@ -372,10 +341,10 @@ class Pool:
             self._ignore(launcher.channel.socket)
             launcher.close()
             for worker in self._workers.values():
-                if worker in self._idle:
-                    self._dismiss(worker)
+                if worker.is_idle:
+                    worker.dismiss(self._grace)
                 elif not worker.pid:
-                    self._kill(worker)
+                    worker.kill()
 
     def _fail_waiting(self, reason: str, error: str = "") -> None:
         while self._waiting:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.contrib.auth.models import Group
+from django.db import connection
 
 from django_sched import limits
 from django_sched.context import current_run
@@ -144,6 +145,18 @@ def test_an_async_job_unwinds(pool):
     hung, _ = pool.begin("hang_async")
     pool.stop(hung.run_id, "cancelled")
     assert pool.outcome().output.endswith("unwound 0\n")
+
+
+@with_database
+def test_a_timeout_stops_a_job_that_waits_for_a_query(pool):
+    assert pool.run("hang_in_query", timeout=0.3).reason == "timeout"
+    if connection.vendor == "postgresql" and connection.Database.__name__ == "psycopg":
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT pid FROM pg_stat_activity "
+                "WHERE wait_event = 'PgSleep' AND datname = current_database()"
+            )
+            assert cursor.fetchall() == []
 
 
 @with_database

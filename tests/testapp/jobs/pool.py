@@ -127,6 +127,16 @@ def hang_in_transaction():
         hang("sleep")
 
 
+def hang_in_query():
+    slow = {
+        "postgresql": "SELECT pg_sleep(600)",
+        "mysql": "SELECT SLEEP(20)",
+        "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n",
+    }
+    with connection.cursor() as cursor:
+        cursor.execute(slow[connection.vendor])
+
+
 def abandon(what):
     if what == "child":
         return subprocess.Popen(["sh", "-c", "while :; do echo late; sleep 0.01; done"]).pid
