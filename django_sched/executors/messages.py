@@ -18,6 +18,7 @@ class Job(NamedTuple):
     on_timeout: str
     is_callback: bool = False
     """Call `on_timeout` for this run, whose timeout is already recorded, instead of `action`."""
+    once: bool = False
 
 
 class Outcome(NamedTuple):

@@ -1,0 +1,65 @@
+"""Which database holds the app's tables, and how to write to it safely."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from django.apps import apps
+from django.db import connections, models, router, transaction
+
+T = TypeVar("T")
+M = TypeVar("M", bound=models.Model)
+
+
+def utcnow() -> datetime:
+    return datetime.now(UTC)
+
+
+def alias() -> str:
+    return router.db_for_write(apps.get_model("django_sched", "Task"))
+
+
+class PrimaryQuerySet(models.QuerySet[M]):
+    """Reads where it writes, unless told otherwise: a decision made on a replica's rows would be stale."""
+
+    @property
+    def db(self) -> str:
+        internals: Any = self
+        return str(internals._db or router.db_for_write(self.model, **internals._hints))
+
+
+@contextmanager
+def writing(using: str | None = None) -> Iterator[None]:
+    """A transaction that may read before it writes.
+
+    SQLite refuses such a transaction at once if another process writes, so take its write lock first.
+    """
+    connection = connections[using or alias()]
+    with transaction.atomic(connection.alias):
+        if connection.vendor == "sqlite":
+            with connection.cursor() as cursor:
+                cursor.execute("UPDATE django_sched_lease SET holder = holder WHERE 0")
+        yield
+
+
+def batched(items: Iterable[T], size: int = 5_000) -> Iterator[list[T]]:
+    """Lists short enough for one `IN (...)` on every database."""
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class DatabaseTime(models.Func):
+    """Seconds since 1970 on the database's clock, the only one that all machines share."""
+
+    output_field: Any = models.FloatField()
+    SQL = {
+        "postgresql": "date_part('epoch', clock_timestamp())",
+        "sqlite": "((julianday('now') - 2440587.5) * 86400)",
+        "mysql": "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)",
+    }
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.SQL[connection.vendor], ()

@@ -1,0 +1,46 @@
+from typing import Any
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.fields import TextDurationField
+from django_sched.models.task import Task
+from django_sched.states import OnFailure
+
+
+class Dependency(models.Model):
+    task = models.ForeignKey(
+        Task, models.CASCADE, related_name="dependencies", verbose_name=_("task"), db_index=False
+    )
+    prerequisite = models.ForeignKey(
+        Task, models.RESTRICT, related_name="dependents", verbose_name=_("prerequisite")
+    )
+    delay = TextDurationField(
+        _("give up waiting after"),
+        null=True,
+        blank=True,
+        help_text=_("Blank means 1 minute, or no limit for an @after task."),
+    )
+    on_failure = models.CharField(
+        _("if it fails"), max_length=10, choices=OnFailure, default=OnFailure.STOP.value
+    )
+
+    objects = PrimaryQuerySet["Dependency"].as_manager()
+
+    class Meta:
+        verbose_name = _("prerequisite")
+        verbose_name_plural = _("prerequisites")
+        base_manager_name = "objects"
+        constraints = [models.UniqueConstraint(fields=["task", "prerequisite"], name="sched_edge_unique")]
+
+    def __str__(self) -> str:
+        return _("%(task)s after %(prerequisite)s") % {"task": self.task, "prerequisite": self.prerequisite}
+
+    def save(self, **kwargs: Any) -> None:
+        """Raises `ValidationError` for a cycle, also one that a concurrent edit closes."""
+        from django_sched.models import graph
+
+        with graph.editing(kwargs.get("using")):
+            super().save(**kwargs)
+            graph.check([self.task_id], kwargs.get("using"))

@@ -1,0 +1,71 @@
+from typing import Any
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.fields import InstantField
+from django_sched.models.task import Task
+from django_sched.states import UNENDED, Reason, State, Trigger
+
+
+def initially(value: Any) -> dict[str, Any]:
+    """A default that the database knows too, so that the engine's inserts can leave the column out."""
+    return {"default": value, "db_default": value}
+
+
+class Run(models.Model):
+    """One attempt at one occurrence of a task, or one stretch of occurrences that were skipped."""
+
+    task = models.ForeignKey(
+        Task, models.CASCADE, related_name="runs", verbose_name=_("task"), db_index=False, db_constraint=False
+    )
+    scheduled_for = InstantField(_("scheduled for"), db_index=True)
+    attempt = models.PositiveIntegerField(_("attempt"), default=1)
+    trigger = models.CharField(_("trigger"), max_length=10, choices=Trigger, default=Trigger.SCHEDULE.value)
+    state = models.CharField(_("state"), max_length=10, choices=State, default=State.PENDING.value)
+    reason = models.CharField(_("reason"), max_length=20, choices=Reason, blank=True, **initially(""))
+    started_at = InstantField(_("started at"), null=True, blank=True)
+    finished_at = InstantField(_("finished at"), null=True, blank=True)
+    duration = models.DurationField(_("duration"), null=True, blank=True)
+    error = models.TextField(_("error"), blank=True, **initially(""))
+    result = models.JSONField(_("result"), null=True, blank=True)
+    output = models.TextField(_("output"), blank=True, **initially(""))
+    progress_done = models.BigIntegerField(null=True, blank=True)
+    progress_total = models.BigIntegerField(null=True, blank=True)
+    # The ids of the prerequisites' runs that it waits for or used. Not keys, so that pruning stays cheap.
+    used = models.JSONField(_("runs used"), null=True, blank=True)
+    # A skipped stretch stands for this many occurrences, from `scheduled_for` to `covers_until`.
+    covers = models.BigIntegerField(_("occurrences"), **initially(1))
+    covers_until = InstantField(null=True, blank=True)
+    # When it may start, jitter and retry delay included. Empty until a scheduler has seen it.
+    due_at = InstantField(_("due at"), null=True, blank=True)
+    # When it was last handed to a remote executor.
+    sent_at = InstantField(null=True, blank=True)
+    owner = models.CharField(_("owner"), max_length=100, blank=True, **initially(""))
+    # A person asked for it, so it runs even if its task is disabled.
+    by_hand = models.BooleanField(**initially(False))
+    ignore_prerequisites = models.BooleanField(**initially(False))
+    requested_by = models.CharField(_("started by"), max_length=254, blank=True, **initially(""))
+    cancel_requested = models.BooleanField(**initially(False))
+    cancelled_by = models.CharField(_("cancelled by"), max_length=254, blank=True, **initially(""))
+
+    objects = PrimaryQuerySet["Run"].as_manager()
+
+    class Meta:
+        verbose_name = _("run")
+        verbose_name_plural = _("runs")
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+        permissions = [("cancel_run", "Can cancel run")]
+        constraints = [
+            models.UniqueConstraint(fields=["task", "scheduled_for", "attempt"], name="sched_run_unique")
+        ]
+        indexes = [models.Index(fields=["state", "scheduled_for"], name="sched_run_state")]
+
+    def __str__(self) -> str:
+        return f"{self.task} #{self.pk}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in UNENDED

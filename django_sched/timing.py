@@ -1,0 +1,152 @@
+"""Where a task stands in its schedule, and what an edit does to that. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from django.core.exceptions import ValidationError
+
+from django_sched import schedules
+from django_sched.states import Reason
+
+INSTANT = timedelta(microseconds=1)
+
+
+class Timing(NamedTuple):
+    """The fields of a task that decide when it fires, with the default zone filled in."""
+
+    schedule: str
+    timezone: str
+    enabled: bool
+    once: bool
+    starts_at: datetime | None
+    ends_at: datetime | None
+    restarted_at: datetime
+
+    def parse(self) -> schedules.Schedule:
+        return schedules.parse(self.schedule, self.timezone)
+
+    def clip(self, at: datetime | None) -> datetime | None:
+        return None if at and self.ends_at and at > self.ends_at else at
+
+    def covers(self, at: datetime) -> bool:
+        return (self.starts_at or at) <= at <= (self.ends_at or at)
+
+    def restarts(self, before: "Timing") -> bool:
+        """Whether changing from `before` to this starts the schedule afresh."""
+        return (self.enabled and not before.enabled) or (
+            (self.schedule, self.timezone, self.starts_at)
+            != (before.schedule, before.timezone, before.starts_at)
+        )
+
+
+class Position(NamedTuple):
+    timing: Timing
+    next_at: datetime | None
+    """The first occurrence not yet accounted for. It stands still while the task is disabled."""
+    last_at: datetime | None = None
+    done: bool = False
+    problem: str = ""
+
+    @property
+    def fires_at(self) -> datetime | None:
+        return self.next_at if self.timing.enabled and not self.done else None
+
+
+class Stretch(NamedTuple):
+    """Consecutive occurrences that did not run."""
+
+    reason: str
+    first: datetime
+    last: datetime
+    size: int
+
+
+def reposition(old: Position | None, timing: Timing, now: datetime) -> tuple[Position, Stretch | None]:
+    """The position under `timing`, and the occurrences of the old one that a restart leaves behind."""
+    last_at, done = (old.last_at, old.done and timing.once) if old else (None, False)
+    try:
+        schedule = timing.parse()
+    except ValidationError as error:
+        return Position(timing, None, last_at, done, error.messages[0]), None
+    if old is None or timing.restarted_at != old.timing.restarted_at:
+        since = timing.restarted_at
+    elif timing.restarts(old.timing) or old.problem or old.done != done or _reopened(old, timing):
+        since = now  # the edit went round `save()`, so its time is unknown
+    else:
+        return Position(timing, timing.clip(old.next_at), last_at, done), None
+    stretch = _passed_over(old, since) if old else None
+    if stretch:
+        last_at = stretch.last
+    since = max(since, last_at or since)
+    if timing.starts_at and timing.starts_at > since:
+        first = timing.starts_at if schedule.interval else schedule.next_after(timing.starts_at - INSTANT)
+    else:
+        first = schedule.next_after(since)
+    return Position(timing, timing.clip(first), last_at, done), stretch
+
+
+def _reopened(old: Position, timing: Timing) -> bool:
+    return old.next_at is None and timing.ends_at != old.timing.ends_at
+
+
+def _passed_over(old: Position, until: datetime) -> Stretch | None:
+    if old.next_at is None or old.done:
+        return None
+    try:
+        size, last = old.timing.parse().span(old.next_at, min(until, old.timing.ends_at or until))
+    except ValidationError:  # a setting has outlawed the old schedule
+        return None
+    reason = Reason.MISSED if old.timing.enabled else Reason.DISABLED
+    return Stretch(reason, old.next_at, last[0], size) if size else None
+
+
+def interval_of(position: Position) -> timedelta | None:
+    """The interval of an `@every` task that is going to fire."""
+    if position.fires_at:
+        with suppress(ValidationError):
+            return position.timing.parse().interval
+    return None
+
+
+def align(
+    positions: Mapping[int, Position], edges: Iterable[tuple[int, int]], now: datetime
+) -> dict[int, tuple[Position, Stretch | None]]:
+    """Move each `@every` task onto the instants of its oldest prerequisite with the same interval.
+
+    `edges` are (task, prerequisite). Only the tasks that move are returned.
+    """
+    intervals = {task_id: interval_of(position) for task_id, position in positions.items()}
+    peers = defaultdict(list)
+    for task_id, prerequisite_id in edges:
+        if intervals.get(task_id) and intervals[task_id] == intervals.get(prerequisite_id):
+            peers[task_id].append(prerequisite_id)
+    try:
+        order = [task_id for task_id in TopologicalSorter(peers).static_order() if task_id in peers]
+    except CycleError:  # written with raw SQL; such tasks give up waiting, and say so
+        return {}
+    moved: dict[int, tuple[Position, Stretch | None]] = {}
+    for task_id in order:
+        own, leader_id = positions[task_id], min(peers[task_id])
+        leader = moved[leader_id][0] if leader_id in moved else positions[leader_id]
+        if (at := _in_step(own, leader)) and at != own.next_at:
+            stretch = _passed_over(own, min(now, at - (intervals[task_id] or INSTANT)))
+            last_at = stretch.last if stretch else own.last_at
+            moved[task_id] = own._replace(next_at=own.timing.clip(at), last_at=last_at), stretch
+    return moved
+
+
+def _in_step(own: Position, leader: Position) -> datetime | None:
+    interval = interval_of(own)
+    if not (interval and own.next_at and leader.next_at):
+        return None
+    behind = (own.next_at - leader.next_at) % interval
+    if not behind:
+        return own.next_at
+    at = own.next_at - behind
+    if own.timing.starts_at and at < own.timing.starts_at:
+        at += interval
+    return at if at == leader.last_at else max(at, leader.next_at)
