@@ -8,3 +8,8 @@ def wait_for(condition, timeout=30):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(0.02)
     return value
+
+
+def ended(run, timeout=30):
+    """The run as stored once it has ended."""
+    return wait_for(type(run).objects.filter(pk=run.pk, finished_at__isnull=False).first, timeout)

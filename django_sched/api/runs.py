@@ -1,0 +1,206 @@
+"""Starting, stopping and repeating runs by hand. `by` is the name shown as who did it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+from graphlib import TopologicalSorter
+from itertools import islice, takewhile
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import Exists, OuterRef, QuerySet
+from django.utils.translation import gettext as _
+
+from django_sched import limits, schedules, signals
+from django_sched.api.tasks import TaskRef, get_task
+from django_sched.models import Dependency, Run, Task, graph
+from django_sched.models.command import announce
+from django_sched.models.database import alias, batched, utcnow, writing
+from django_sched.models.forecast import forecast
+from django_sched.states import CAUSED_BY_PREREQUISITE, Reason, State, Trigger
+from django_sched.timing import INSTANT
+
+RunRef = Run | int
+
+
+def _get_run(run: RunRef) -> Run:
+    return Run.objects.get(pk=run.pk if isinstance(run, Run) else run)
+
+
+def run_now(task: TaskRef, *, ignore_prerequisites: bool = False, by: str = "") -> Run:
+    """An extra occurrence at this instant, also of a disabled task. The schedule is left alone."""
+    with writing():
+        task, at = get_task(task), utcnow()
+        while task.runs.filter(scheduled_for=at).exists():  # a frozen or coarse clock
+            at += INSTANT
+        run = task.runs.create(
+            scheduled_for=at,
+            trigger=Trigger.MANUAL.value,
+            by_hand=True,
+            ignore_prerequisites=ignore_prerequisites,
+            requested_by=by,
+        )
+        announce(runs=[run.pk])
+    return run
+
+
+def cancel(run: RunRef, *, by: str = "") -> Run:
+    """End a pending run now, or have a running one stopped. A run that has ended is left as it is."""
+    with writing():
+        run = _get_run(run)
+        rows = Run.objects.filter(pk=run.pk, cancel_requested=False)
+        request: dict[str, Any] = {"cancel_requested": True, "cancelled_by": by}
+        if rows.filter(state=State.PENDING).update(
+            state=State.FAILED,
+            reason=Reason.CANCELLED,
+            error=_("Cancelled before it started."),
+            finished_at=utcnow(),
+            **request,
+        ):
+            transaction.on_commit(lambda: signals.run_finished.send_robust(Run, run=run), using=alias())
+        else:
+            rows.filter(state=State.RUNNING).update(**request)
+        announce(runs=[run.pk])
+        run.refresh_from_db()
+    return run
+
+
+def retry(run: RunRef, downstream: bool = True, *, by: str = "") -> Run:
+    """A new attempt at this run's occurrence and, with `downstream`, at those that failed because of it."""
+    with graph.editing():
+        run = _get_run(run)
+        attempts = Run.objects.filter(task=run.task_id, scheduled_for=run.scheduled_for)
+        last = attempts.latest("attempt")
+        if not last.has_ended:
+            raise ValidationError(_("Attempt %d at this occurrence has not ended yet.") % last.attempt)
+        victims = _failed_because_of(last) if downstream else []
+        new = _next_attempt(last, requested_by=by, by_hand=True)
+        new.save()
+        Run.objects.bulk_create([_next_attempt(victim, requested_by=by) for victim in victims], 1_000)
+        announce(runs=[new.pk], tasks={victim.task_id for victim in victims})
+    return new
+
+
+def _next_attempt(run: Run, **fields: Any) -> Run:
+    kept = ("task_id", "scheduled_for", "trigger", "ignore_prerequisites")
+    return Run(attempt=run.attempt + 1, **{name: getattr(run, name) for name in kept} | fields)
+
+
+def _last_attempts() -> QuerySet[Run]:
+    later = Run.objects.filter(
+        task=OuterRef("task"), scheduled_for=OuterRef("scheduled_for"), attempt__gt=OuterRef("attempt")
+    )
+    return Run.objects.filter(~Exists(later)).defer("output", "error", "result")
+
+
+def _failed_because_of(cause: Run) -> list[Run]:
+    failed = [
+        run
+        for ids in batched({task_id for task_id, _other in graph.downstream([cause.task_id])})
+        for run in _last_attempts().filter(
+            task__in=ids, task__enabled=True, state=State.FAILED, reason__in=CAUSED_BY_PREREQUISITE
+        )
+    ]
+    occurrence_of = {
+        pk: (task_id, at)
+        for ids in batched({pk for run in failed for pk in run.used or ()})
+        for pk, task_id, at in Run.objects.filter(pk__in=ids).values_list("pk", "task", "scheduled_for")
+    }
+    users = defaultdict(list)
+    for run in failed:
+        for pk in occurrence_of.keys() & (run.used or ()):
+            users[occurrence_of[pk]].append(run)
+    victims, causes = {}, [cause]
+    while causes:
+        cause = causes.pop()
+        for run in users.pop((cause.task_id, cause.scheduled_for), ()):
+            victims[run.pk] = run
+            causes.append(run)
+    return list(victims.values())
+
+
+def backfill_times(task: TaskRef, start: datetime, end: datetime) -> list[datetime]:
+    """The task's fire times from `start` to `end`, both included, up to now. Naive times are in its zone."""
+    task = get_task(task)
+    schedule = task.timing.parse()
+    if schedule.kind in ("after", "manual"):
+        raise ValidationError(_("%s has no fire times of its own to backfill.") % task.name)
+    start, end = (at.replace(tzinfo=at.tzinfo or schedule.zone) for at in (start, end))
+    if end < start:
+        raise ValidationError(_("The end is before the start."))
+    before, end = start.astimezone(utcnow().tzinfo) - INSTANT, min(end, utcnow())
+    if schedule.interval:  # keep in step with the runs that the schedule makes
+        position = forecast([task])[task.pk]
+        before -= (before - (position.next_at or position.last_at or task.restarted_at)) % schedule.interval
+    times = list(islice(takewhile(lambda at: at <= end, schedule.times_after(before)), limits.BACKFILL + 1))
+    _check_backfill_size(len(times))
+    return times
+
+
+def _check_backfill_size(size: int) -> None:
+    if size > limits.BACKFILL:
+        raise ValidationError(
+            _("A backfill makes at most %d runs. Choose a shorter range.") % limits.BACKFILL
+        )
+
+
+def backfill(
+    task: TaskRef,
+    start: datetime,
+    end: datetime,
+    *,
+    downstream: bool = True,
+    dry_run: bool = False,
+    by: str = "",
+) -> list[Run]:
+    """A run for each fire time in the range that has no completed or unended one, oldest first.
+
+    With `downstream`, also for the `@after` tasks that follow. With `dry_run`, the runs are not saved.
+    """
+    with graph.editing():
+        task = get_task(task)
+        if not task.enabled:
+            raise ValidationError(_("%s is paused. Resume it to backfill.") % task.name)
+        times = backfill_times(task, start, end)
+        if not times:
+            return []
+        task_ids = _pipeline(task) if downstream else [task.pk]
+        fields: dict[str, Any] = {"trigger": Trigger.BACKFILL.value, "due_at": utcnow(), "requested_by": by}
+        in_range = _last_attempts().filter(scheduled_for__range=(times[0], times[-1]))
+        runs = []
+        for task_id in task_ids:
+            existing = {run.scheduled_for: run for run in in_range.filter(task=task_id)}
+            for at in times:
+                if at not in existing:
+                    runs.append(Run(task_id=task_id, scheduled_for=at, **fields))
+                elif existing[at].state in (State.FAILED, State.SKIPPED):
+                    runs.append(_next_attempt(existing[at], **fields))
+            _check_backfill_size(len(runs))
+        if dry_run:
+            return runs
+        Run.objects.bulk_create(runs, 1_000, ignore_conflicts=True)  # the scheduler may be making the latest
+        announce(tasks=task_ids)
+        made = in_range.filter(trigger=Trigger.BACKFILL, due_at=fields["due_at"]).defer(None)
+        return list(made.order_by("scheduled_for", "pk"))
+
+
+def _pipeline(root: Task) -> Collection[int]:
+    """The root, and the enabled `@after` tasks behind it that would not wait for a task that never ran."""
+    followers = Dependency.objects.filter(task__enabled=True, task__schedule__icontains="after")
+    prerequisites = defaultdict(set)
+    for ids in batched({task_id for task_id, _other in graph.downstream([root.pk], followers)}):
+        for task_id, schedule, prerequisite_id, has_run in (
+            followers.filter(task__in=ids)
+            .annotate(has_run=Exists(Run.objects.filter(task=OuterRef("prerequisite"))))
+            .values_list("task", "task__schedule", "prerequisite", "has_run")
+        ):
+            if schedules.is_after(schedule):
+                prerequisites[task_id].add((prerequisite_id, has_run))
+    chosen = {root.pk: None}
+    order = TopologicalSorter({pk: [other for other, _ran in own] for pk, own in prerequisites.items()})
+    for pk in order.static_order():
+        own = prerequisites.get(pk, ())
+        if any(other in chosen for other, _ran in own) and all(other in chosen or ran for other, ran in own):
+            chosen[pk] = None
+    return chosen

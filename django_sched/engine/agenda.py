@@ -1,0 +1,42 @@
+import heapq
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K", bound=Any)
+
+
+class Agenda(Generic[K]):
+    """A min-heap of ids by key, in which an id can be moved or removed."""
+
+    def __init__(self) -> None:
+        self._keys: dict[int, K] = {}
+        self._heap: list[tuple[K, int]] = []
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def put(self, item: int, key: K) -> None:
+        if self._keys.get(item) == key:
+            return
+        self._keys[item] = key
+        heapq.heappush(self._heap, (key, item))
+        if len(self._heap) > 2 * len(self._keys) + 100:  # mostly entries that were moved or removed
+            self._heap = sorted((key, item) for item, key in self._keys.items())
+
+    def discard(self, item: int) -> None:
+        self._keys.pop(item, None)
+
+    def first(self) -> K | None:
+        """The smallest key."""
+        while self._heap:
+            key, item = self._heap[0]
+            if self._keys.get(item) == key:
+                return key
+            heapq.heappop(self._heap)
+        return None
+
+    def pop(self) -> int:
+        """Remove the id with the smallest key."""
+        self.first()
+        item = heapq.heappop(self._heap)[1]
+        del self._keys[item]
+        return item

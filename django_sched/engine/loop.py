@@ -1,0 +1,213 @@
+"""The loop: wait; decide and write in one transaction; dispatch."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+
+from django.db import Error as DatabaseError
+from django.db import connections, reset_queries
+
+from django_sched import conf
+from django_sched.engine.owner import Owner
+from django_sched.engine.planner import Planner
+from django_sched.engine.records import Plan
+from django_sched.engine.reporter import Reporter
+from django_sched.engine.store import Stale
+from django_sched.engine.wakeup import Bell, Wakeup
+from django_sched.models.database import utcnow, writing
+
+logger = logging.getLogger("django_sched")
+
+LONGEST_SWEEP = 2.5
+"""Seconds between sweeps. Three cover every task, within the 10 s promised for edits that send no signal."""
+BUSY_BEAT = 1.0
+STANDBY_BEAT = 0.4
+RETRY = 0.5
+LEASES_UNTIL_LOST = 3
+
+
+class Orders:
+    """What other threads may tell a loop."""
+
+    def __init__(self) -> None:
+        self.bell = Bell()
+        self.stopping = False
+        self.interrupt_at = math.inf
+
+    def stop(self, grace: float) -> None:
+        self.interrupt_at = min(self.interrupt_at, time.monotonic() + grace)
+        self.stopping = True
+        self.bell.ring()
+
+
+class Loop:
+    def __init__(self, workers: int, orders: Orders) -> None:
+        self.orders = orders
+        self.owner = Owner(workers, orders.bell.ring)
+        self.store = self.owner.store
+        self.wakeup = Wakeup(self.store, orders.bell)
+        self.reporter = Reporter()
+        self.planner: Planner | None = None
+        """Present while this process holds the lease."""
+        self.lease = conf.get().lease
+        self._connected_since: float | None = None
+        self._last_beat = self._last_sweep = -math.inf
+        self._role = self._trouble = ""
+
+    def run(self) -> None:
+        try:
+            self.owner.pool.start()
+            while not self._finished():
+                try:
+                    self._turn(edited=self._wait() if self._connected_since else self._connect())
+                except Stale:
+                    self._forget()
+                except Exception as error:
+                    self._recover(error)
+        finally:
+            self._leave()
+
+    def _turn(self, *, edited: bool) -> None:
+        clock = time.monotonic()
+        sweep = clock >= self._next_sweep()
+        beat = sweep or clock >= self._next_beat()
+        plan, acquired = Plan(), False
+        with writing(self.store.sql.connection.alias):
+            self.store.lease.limit_transaction()
+            if self.orders.stopping:
+                self.store.lease.release()
+                self.planner = None
+            elif not self.planner:
+                acquired = self.store.lease.acquire()
+            elif not self.store.lease.renew():
+                self.planner = None
+            now = utcnow()
+            self.owner.collect()
+            recorded = self.owner.write(now)
+            if self.planner:
+                free = self.owner.workers - self.owner.busy
+                plan = self.planner.step(now, free, recorded, edited=edited or beat, sweep=sweep)
+                self.owner.claimed(plan.jobs)
+                if sweep and self._may_judge_others(clock):
+                    self.planner.give_up_on_silent(now, LEASES_UNTIL_LOST * self.lease)
+            else:
+                recorded.announce()
+            if beat or edited:
+                self.owner.look_after(show=beat)
+            if beat or acquired:
+                self._beat(clock, sweep)
+        events = self.owner.committed()
+        self.reporter.report(events + plan.events)
+        if acquired:
+            self.planner = Planner(self.store, now)
+        else:
+            self._settle_in()
+
+    def _wait(self) -> bool:
+        seconds = min(self._next_beat(), self._next_sweep()) - time.monotonic()
+        if self.planner:
+            now = utcnow()
+            seconds = min(seconds, (self.planner.deadline(now) - now).total_seconds())
+            self.owner.pool.warm(len(self.planner.timetable.agenda))
+        return self.wakeup.wait(seconds, poll=bool(self.planner))
+
+    def _next_sweep(self) -> float:
+        return self._last_sweep + min(LONGEST_SWEEP, self.lease.total_seconds() / 4)
+
+    def _next_beat(self) -> float:
+        if not self.planner:
+            return self._last_beat + STANDBY_BEAT
+        return self._last_beat + BUSY_BEAT if self.owner.executing else math.inf
+
+    def _beat(self, clock: float, sweep: bool) -> None:
+        self.store.lease.beat(
+            workers=self.owner.workers,
+            busy=self.owner.busy,
+            backlog=self.planner.board.backlog if self.planner else 0,
+            stopping=self.orders.stopping,
+        )
+        if clock - self._last_beat > self.lease.total_seconds():  # we were frozen, and perhaps so were others
+            self._connected_since = clock
+        self._last_beat = clock
+        if sweep:
+            self._last_sweep = clock
+            reset_queries()
+
+    def _may_judge_others(self, clock: float) -> bool:
+        """Others' silence says nothing about them unless we could have heard them all along."""
+        lease = self.lease.total_seconds()
+        connected_for = clock - (self._connected_since or clock)
+        return connected_for >= LEASES_UNTIL_LOST * lease and time.monotonic() - self._last_beat <= lease
+
+    def _settle_in(self) -> None:
+        role = "scheduling" if self.planner else "stopping" if self.orders.stopping else "standing by"
+        if self._trouble:
+            logger.info("The database answers again.")
+        if role == "stopping" and self._role != role:
+            logger.info("Stopping; waiting for %d running jobs.", self.owner.busy)
+        elif self._role != role:
+            logger.info(
+                "Scheduler %s is ready: %s, with up to %d workers.", self.owner.name, role, self.owner.workers
+            )
+        self._role, self._trouble = role, ""
+
+    def _connect(self) -> bool:
+        self.store.lease.limit_session()
+        self.wakeup.listen()
+        self._connected_since = time.monotonic()
+        self._last_sweep = -math.inf
+        return True
+
+    def _forget(self) -> None:
+        if self.planner:
+            self.planner.forget(utcnow())
+
+    def _recover(self, error: Exception) -> None:
+        """Jobs and their timeouts go on meanwhile, and outcomes wait in the owner."""
+        self._forget()
+        self._disconnect()
+        if str(error) != self._trouble:
+            self._trouble = str(error)
+            if isinstance(error, DatabaseError):
+                hint = (
+                    " Has `migrate` been run?" if "django_sched_" in self._trouble and not self._role else ""
+                )
+                logger.warning(
+                    "The database failed, and will be tried again: %s%s", self._trouble.strip(), hint
+                )
+            else:
+                logger.exception("The scheduler met an error, and will go on.")
+        self.orders.bell.wait(RETRY)
+        self.owner.collect()
+
+    def _disconnect(self) -> None:
+        self._connected_since = None
+        connection = self.store.sql.connection
+        if connection.vendor == "postgresql" and connection.connection:
+            connection.connection.close()  # or Django's pool would lend it out, still listening
+        with suppress(DatabaseError):
+            connection.close()
+
+    def _finished(self) -> bool:
+        if not self.orders.stopping:
+            return False
+        overdue = time.monotonic() - self.orders.interrupt_at
+        if overdue >= 0:
+            self.owner.interrupt()
+        if self.owner.idle:
+            return not self.planner or bool(self._trouble)
+        # The database has stayed away. Another scheduler will end these runs as lost.
+        patience = (conf.get().kill_grace + self.lease).total_seconds()
+        return overdue > patience and bool(self._trouble)
+
+    def _leave(self) -> None:
+        self.owner.pool.close()
+        if self._connected_since:
+            with suppress(DatabaseError):
+                self.store.lease.release()
+                self.store.lease.leave()
+        self._disconnect()
+        connections.close_all()
+        self.reporter.close()
+        logger.info("Scheduler %s has stopped.", self.owner.name)

@@ -1,0 +1,102 @@
+"""Logs and signals, from a thread of their own: handlers and receivers are user code, and may be slow."""
+
+import copy
+import logging
+import queue
+import threading
+
+from django.db import close_old_connections, connections
+
+from django_sched import signals
+from django_sched.durations import describe_duration
+from django_sched.engine.records import Event
+from django_sched.models import Run
+from django_sched.states import Reason, State
+
+logger = logging.getLogger("django_sched")
+
+LOGGED_CHARACTERS = 2_000
+# The worker logs an exception as an error itself, with its traceback; the others were asked for.
+NOT_ERRORS = (Reason.ERROR, Reason.CANCELLED, Reason.INTERRUPTED)
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._queue = queue.SimpleQueue[list[Event] | None]()
+        self._thread = threading.Thread(target=self._serve, name="django_sched reporter", daemon=True)
+        self._thread.start()
+
+    def report(self, events: list[Event]) -> None:
+        if events:
+            self._queue.put(events)
+
+    def close(self, patience: float = 10) -> None:
+        self._queue.put(None)
+        self._thread.join(patience)
+
+    def _serve(self) -> None:
+        while events := self._queue.get():
+            try:
+                report(events)
+            except Exception:
+                logger.exception("Could not report on %d runs.", len(events))
+                close_old_connections()
+        connections.close_all()
+
+
+def report(events: list[Event]) -> None:
+    for event in events:
+        _log(event)
+    if signals.run_started.receivers or signals.run_finished.receivers:
+        _send_signals(events)
+
+
+def _log(event: Event) -> None:
+    run_id, _, name, state, reason, error, outcome = event
+    if state == State.FAILED:
+        level = logging.WARNING if reason in NOT_ERRORS else logging.ERROR
+    else:
+        level = logging.WARNING if reason in (Reason.OVERLAP, Reason.MISSED) else logging.INFO
+    if not logger.isEnabledFor(level):
+        return
+    text = "started" if state == State.RUNNING else f"{state} ({reason})" if reason else str(state)
+    extra: dict[str, object] = {
+        "task_name": name,
+        "run_id": run_id,
+        "state": str(state),
+        "reason": str(reason),
+    }
+    if outcome:
+        text += f" in {describe_duration(outcome.duration)}"
+        if outcome.result:
+            text += f", returning {_cut(outcome.result)}"
+        extra |= {"started_at": outcome.started_at, "duration": outcome.duration.total_seconds()}
+    if error:
+        text += f": {error.rstrip()}"
+    if outcome and outcome.output:
+        text += "\n  | " + _cut(outcome.output.rstrip()).replace("\n", "\n  | ")
+    # Made by hand because `logger.log` walks the stack, which doubles its cost.
+    args = (name, run_id, text)
+    logger.handle(logger.makeRecord(logger.name, level, __file__, 0, "%r run %d %s", args, None, extra=extra))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= LOGGED_CHARACTERS else f"[…] {text[-LOGGED_CHARACTERS:]}"
+
+
+def _send_signals(events: list[Event]) -> None:
+    runs = Run.objects.select_related("task").in_bulk({event.run_id for event in events})
+    for event in events:
+        if run := runs.get(event.run_id):
+            if event.state == State.RUNNING:
+                signals.run_started.send_robust(Run, run=_as_started(run))
+            else:
+                signals.run_finished.send_robust(Run, run=run)
+
+
+def _as_started(run: Run) -> Run:
+    """A quick job may have ended by now."""
+    run = copy.copy(run)
+    run.state, run.reason, run.error, run.output = State.RUNNING.value, "", "", ""
+    run.finished_at = run.duration = run.result = None
+    return run

@@ -1,0 +1,18 @@
+"""The engine's hand-written SQL, batched. In a burst, building ORM queries would cost more than the jobs."""
+
+from django_sched.engine.store.lease import LeaseStore
+from django_sched.engine.store.runs import RunStore, Stale
+from django_sched.engine.store.sql import Sql
+from django_sched.engine.store.tasks import TaskStore
+
+__all__ = ["Stale", "Store"]
+
+
+class Store:
+    """Belongs to the thread that made it, like the Django connection inside."""
+
+    def __init__(self, owner: str) -> None:
+        self.sql = Sql()
+        self.tasks = TaskStore(self.sql)
+        self.runs = RunStore(self.sql, owner)
+        self.lease = LeaseStore(self.sql, owner)

@@ -1,0 +1,47 @@
+import logging
+import signal
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+
+from django_sched.engine.scheduler import Scheduler
+
+logger = logging.getLogger("django_sched")
+
+
+class Command(BaseCommand):
+    help = "Runs scheduled tasks. SIGTERM or Ctrl-C lets running jobs finish; a second signal stops them."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--workers", type=int, metavar="N", help="The most jobs to run at once.")
+
+    def handle(self, *args: Any, workers: int | None, verbosity: int, **options: Any) -> None:
+        if workers is not None and workers < 1:
+            raise CommandError("--workers must be at least 1.")
+        self._show_log(verbosity)
+        scheduler = Scheduler(workers)
+        signals_seen = 0
+
+        def stop(*args: object) -> None:
+            nonlocal signals_seen
+            signals_seen += 1
+            scheduler.stop(interrupt=signals_seen > 1)
+
+        scheduler.start()
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGTERM, stop)
+        if error := scheduler.stopped.exception():
+            raise CommandError(f"The scheduler could not run: {error}") from error
+
+    def _show_log(self, verbosity: int) -> None:
+        """Print the log, unless the project's LOGGING says how much of it is wanted, and where."""
+        if logger.level == logging.NOTSET:
+            logger.setLevel(logging.INFO if verbosity else logging.WARNING)
+        if not any(
+            handler.level <= logger.level
+            for handler in logger.handlers + logger.propagate * logging.root.handlers
+        ):
+            handler = logging.StreamHandler(self.stdout)
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            logger.addHandler(handler)
