@@ -247,7 +247,9 @@ class Pool:
             serial = next(self._serials)
             worker = self._workers[serial] = WorkerHandle(self._launcher, serial)
         except OSError as error:
-            self._boot_failed(str(error))
+            if (launcher := self._launcher) and isinstance(error, ConnectionError):
+                self._hear_launcher(launcher)  # it has died, and may have said why
+            self._boot_failed((launcher and launcher.boot_error) or str(error))
             return
         worker.deadline = now + BOOT_SECONDS
         self._listen(worker.channel.socket, self._hear_worker, worker)

@@ -114,15 +114,22 @@ def test_a_running_job_shows_its_output_and_progress_once(pool, tmp_path):
     ("how", "unwinds"),
     [("sleep", True), ("swallow", True), ("child", True), ("persist", False), ("loop in C", False)],
 )
-def test_a_timeout_stops_the_job_and_its_children(pool, how, unwinds):
-    outcome = pool.run("hang", how, timeout=0.3)
-    assert (outcome.reason, outcome.result) == ("timeout", None)
-    assert outcome.error.startswith("The job was stopped at its time limit of 300ms.")
+def test_a_stop_ends_the_job_and_its_children(pool, how, unwinds):
+    hung, pids = pool.begin("hang", how, lines=2 if how in ("child", "loop in C") else 1)
+    pool.stop(hung.run_id, "interrupted")
+    outcome = pool.outcome()
+    assert all(map(is_gone, pids))
+    assert (outcome.reason, outcome.result) == ("interrupted", None)
     assert "in hang" in outcome.error
-    assert outcome.duration >= timedelta(seconds=0.3)
-    words = outcome.output.split()
-    assert [word for word in words if not word.isdigit()] == ["unwound"] * unwinds
-    assert {is_gone(int(word)) for word in words if word.isdigit()} == {True}
+    assert outcome.output.split() == [*map(str, pids), *["unwound"] * unwinds]
+
+
+@pytest.mark.parametrize("how", ["swallow", "loop in C"])
+def test_a_job_is_stopped_at_its_time_limit(pool, how):
+    outcome = pool.run("hang", how, timeout=0.2)
+    assert (outcome.reason, outcome.result) == ("timeout", None)
+    assert outcome.error.startswith("The job was stopped at its time limit of 200ms.")
+    assert outcome.duration >= timedelta(seconds=0.2)
 
 
 def test_the_first_reason_to_stop_wins(pool):

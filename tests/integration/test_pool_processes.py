@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
+from django.conf import settings as live_settings
 
 from django_sched import limits
 from django_sched.executors import pool as pool_module
@@ -92,7 +93,7 @@ def test_a_second_pool_spawns_from_a_thread_and_closes_alone(pool, settings):
         threads.submit(other.start).result()
     try:
         assert other.result("setting", "SHOP_NAME") == "Corner"
-        assert other.result("setting", "EMAIL_BACKEND") == settings.EMAIL_BACKEND
+        assert "testserver" in other.result("setting", "ALLOWED_HOSTS")  # put there by the test runner
         launcher = launcher_of(other)
         _, pids = other.begin("hang", "child", lines=2)
     finally:
@@ -106,13 +107,13 @@ def test_a_second_pool_spawns_from_a_thread_and_closes_alone(pool, settings):
 def test_start_names_why_workers_cannot_boot(settings, monkeypatch, method):
     monkeypatch.setattr(pool_module, "BOOT_ATTEMPTS", 1)
     settings.SCHED = {"START_METHOD": method}
-    settings.LOGGING_CONFIG = "absent_module.configure"
+    monkeypatch.setattr(live_settings, "LOGGING_CONFIG", "absent_module.configure")
     with pytest.raises(BootError, match="No module named 'absent_module'"):
         DrivenPool().start()
 
 
-def test_exceptions_reach_the_log_handlers_and_not_the_output(settings, tmp_path, capfd):
-    settings.LOGGING = {
+def test_exceptions_reach_the_log_handlers_and_not_the_output(monkeypatch, tmp_path, capfd):
+    config = {
         "version": 1,
         "disable_existing_loggers": False,
         "handlers": {
@@ -121,6 +122,7 @@ def test_exceptions_reach_the_log_handlers_and_not_the_output(settings, tmp_path
         },
         "root": {"handlers": ["file", "console"]},
     }
+    monkeypatch.setattr(live_settings, "LOGGING", config)  # an override would configure this process too
     with DrivenPool() as pool:
         assert pool.run("fail", "exit").output == "before\n"
         output = pool.run("chatter").output

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import itertools
 import logging
 import multiprocessing
 import os
@@ -97,9 +98,9 @@ def hang(how):
     try:
         if how in ("child", "loop in C"):
             print(subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"]).pid)
+        if how == "loop in C":  # announced from C, so that no interruption can come in between
+            sum(itertools.chain(map(os.write, [1], [b"%d\n" % os.getpid()]), range(10**15)))
         print(os.getpid())
-        if how == "loop in C":
-            sum(range(10**15))
         time.sleep(600)
     except Exception:
         print("caught")
