@@ -1,6 +1,7 @@
 """Settings for the suite and for the processes that it starts. The environment picks the variant."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import environ
 env = environ.Env()
 
 BASE_DIR = Path(__file__).resolve().parent
+sys.path.append(str(BASE_DIR.parent / "example_project"))  # the examples in the docs use its shop
+
 SECRET_KEY = "tests"
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "tests.urls"
@@ -26,6 +29,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_sched",
     "tests.testapp",
+    "shop",
 ]
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",

@@ -1,0 +1,59 @@
+"""The shop's products and tasks. What is there already, perhaps edited in the admin, is left alone."""
+
+from django_sched import api
+from django_sched.models import Task
+from shop import jobs
+from shop.models import Product
+
+PRICES = {
+    "Assam tea": "6.50",
+    "Burr grinder": "54.00",
+    "Cold brew jar": "18.00",
+    "Espresso beans": "11.90",
+    "Filter papers": "3.20",
+    "Gooseneck kettle": "42.00",
+    "Milk jug": "12.50",
+    "Sencha": "8.40",
+    "Stoneware mug": "9.00",
+    "Teapot": "27.00",
+}
+
+
+def seed():
+    for name, price in PRICES.items():
+        Product.objects.get_or_create(name=name, defaults={"price": price, "stock": 100})
+    if not Task.objects.exists():
+        add_tasks()
+
+
+def add_tasks():
+    # A diamond: extract, then transform and reserve stock side by side, then load once.
+    extract = api.add("@every 30s", jobs.extract, name="extract", timeout="20s")
+    transform = api.add("@after", jobs.transform, name="transform", after=[extract])
+    reserve = api.add("@after", jobs.reserve_stock, name="reserve stock", after=[extract])
+    load = api.add("@after", jobs.load, name="load", after=[transform, reserve])
+
+    # On a clock of its own, but not before the latest load has ended.
+    wait = api.Wait(load, delay="2m")
+    api.add("* * * * *", jobs.report, name="report eu", kwargs={"region": "eu"}, after=[wait])
+
+    api.add("*/2 * * * *", jobs.take_inventory, name="take inventory", description="Slow, with progress.")
+    api.add(
+        "@every 1m",
+        jobs.sync_supplier,
+        name="sync supplier",
+        description="Hangs, and is stopped by its timeout.",
+        timeout="5s",
+        on_timeout=jobs.page,
+    )
+    api.add(
+        "@every 2m",
+        jobs.print_labels,
+        name="print labels",
+        description='Fails, and is retried. Set the region to "eu" to mend it.',
+        kwargs={"region": "us"},
+        retries=1,
+        retry_delay="5s",
+    )
+    api.add("0 7 * * mon-fri", jobs.restock, name="restock", timezone="Europe/Berlin")
+    api.add("@daily", "manage:clearsessions", name="clear sessions")
