@@ -260,24 +260,21 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="Node",
+            name="Release",
             fields=[
                 (
                     "id",
-                    models.CharField(max_length=100, primary_key=True, serialize=False, verbose_name="name"),
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
                 ),
-                ("remote", models.BooleanField(default=False)),
-                ("started_at", django_sched.models.fields.InstantField(verbose_name="started at")),
-                ("seen", models.FloatField()),
-                ("stopping", models.BooleanField(default=False, verbose_name="stopping")),
-                ("workers", models.PositiveIntegerField(default=0, verbose_name="workers")),
-                ("busy", models.PositiveIntegerField(default=0, verbose_name="busy workers")),
-                ("backlog", models.PositiveIntegerField(default=0, verbose_name="backlog")),
+                ("digest", models.CharField(max_length=64, unique=True)),
+                ("sound", models.BooleanField()),
+                ("stored", models.BooleanField(default=False)),
             ],
             options={
-                "verbose_name": "scheduler",
-                "verbose_name_plural": "schedulers",
-                "default_permissions": ("view",),
+                "default_permissions": (),
+                "base_manager_name": "objects",
             },
         ),
         migrations.CreateModel(
@@ -309,6 +306,98 @@ class Migration(migrations.Migration):
             options={
                 "default_permissions": (),
                 "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
+            name="Declaration",
+            fields=[
+                (
+                    "task",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="declaration",
+                        serialize=False,
+                        to="django_sched.task",
+                        verbose_name="task",
+                    ),
+                ),
+                ("module", models.CharField(max_length=300, verbose_name="declared in")),
+                ("defaults", models.JSONField(verbose_name="values in the code")),
+                ("retired", models.BooleanField(default=False, verbose_name="retired")),
+                ("paused_by_retirement", models.BooleanField(default=False)),
+            ],
+            options={
+                "verbose_name": "declaration",
+                "verbose_name_plural": "declarations",
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
+            name="Node",
+            fields=[
+                (
+                    "id",
+                    models.CharField(max_length=100, primary_key=True, serialize=False, verbose_name="name"),
+                ),
+                ("remote", models.BooleanField(default=False)),
+                ("started_at", django_sched.models.fields.InstantField(verbose_name="started at")),
+                ("seen", models.FloatField()),
+                ("stopping", models.BooleanField(default=False, verbose_name="stopping")),
+                ("workers", models.PositiveIntegerField(default=0, verbose_name="workers")),
+                ("busy", models.PositiveIntegerField(default=0, verbose_name="busy workers")),
+                ("backlog", models.PositiveIntegerField(default=0, verbose_name="backlog")),
+                (
+                    "release",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        editable=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="+",
+                        to="django_sched.release",
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "scheduler",
+                "verbose_name_plural": "schedulers",
+                "default_permissions": ("view",),
+            },
+        ),
+        migrations.CreateModel(
+            name="Alert",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("kind", models.CharField(choices=[("failed", "Failed"), ("stuck", "Stuck")], max_length=10)),
+                ("text", models.TextField()),
+                ("ongoing", models.BooleanField(default=True, null=True)),
+                ("mailed", models.BooleanField(default=False)),
+                ("claim", models.CharField(blank=True, max_length=32)),
+                ("claimed_until", models.FloatField(default=0)),
+                (
+                    "task",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="django_sched.task",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "base_manager_name": "objects",
+                "constraints": [
+                    models.UniqueConstraint(fields=("task", "kind", "ongoing"), name="sched_alert_once")
+                ],
             },
         ),
         migrations.CreateModel(

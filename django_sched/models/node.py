@@ -6,6 +6,7 @@ from django.utils.translation import gettext_lazy as _
 from django_sched import conf
 from django_sched.models.database import DatabaseTime, PrimaryQuerySet
 from django_sched.models.fields import InstantField
+from django_sched.models.release import Release
 
 
 class Lease(models.Model):
@@ -53,6 +54,9 @@ class Node(models.Model):
     workers = models.PositiveIntegerField(_("workers"), default=0)
     busy = models.PositiveIntegerField(_("busy workers"), default=0)
     backlog = models.PositiveIntegerField(_("backlog"), default=0)  # runs that lack only a worker
+    release = models.ForeignKey(
+        Release, models.DO_NOTHING, null=True, editable=False, related_name="+", db_constraint=False
+    )
 
     objects = NodeQuerySet.as_manager()
 

@@ -1,0 +1,33 @@
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.task import Task
+
+
+class Alert(models.Model):
+    """One streak of trouble of one task, from its start until its end has been mailed."""
+
+    class Kind(models.TextChoices):
+        FAILED = "failed", _("Failed")
+        STUCK = "stuck", _("Stuck")
+
+    task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
+    kind = models.CharField(max_length=10, choices=Kind)
+    text = models.TextField()
+    # True, then NULL once the task has recovered: a unique key ignores NULL on every database.
+    ongoing = models.BooleanField(null=True, default=True)
+    mailed = models.BooleanField(default=False)
+    # The scheduler that is mailing it now, and until when, in DatabaseTime.
+    claim = models.CharField(max_length=32, blank=True)
+    claimed_until = models.FloatField(default=0)
+
+    objects = PrimaryQuerySet["Alert"].as_manager()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["task", "kind", "ongoing"], name="sched_alert_once")]
+
+    def __str__(self) -> str:
+        return f"{self.task_id}: {self.kind}"

@@ -1,0 +1,74 @@
+"""What the code says about a task, kept beside the task so that a person's changes can be told apart."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_sched.durations import format_duration
+from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.dependency import Dependency
+from django_sched.models.task import Task
+
+FIELDS = [field.name for field in Task._meta.concrete_fields if field.editable and not field.primary_key]
+
+
+def values_of(task: Task) -> dict[str, Any]:
+    """The fields that people edit, as JSON."""
+    return {name: _plain(Task._meta.get_field(name).to_python(getattr(task, name))) for name in FIELDS}  # type: ignore[union-attr]
+
+
+def edge_values(edges: Iterable[Dependency]) -> list[dict[str, Any]]:
+    """Prerequisites go by id, which a new name does not change."""
+    return [
+        {"task": edge.prerequisite_id, "delay": _plain(edge.delay or None), "on_failure": edge.on_failure}
+        for edge in sorted(edges, key=lambda edge: edge.prerequisite_id)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return format_duration(value)
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+class Declaration(models.Model):
+    task = models.OneToOneField(
+        Task, models.CASCADE, primary_key=True, related_name="declaration", verbose_name=_("task")
+    )
+    module = models.CharField(_("declared in"), max_length=300)
+    # `values_of` the task as declared, and under "after" its `edge_values`.
+    defaults = models.JSONField(_("values in the code"))
+    retired = models.BooleanField(_("retired"), default=False)
+    paused_by_retirement = models.BooleanField(default=False)
+
+    objects = PrimaryQuerySet["Declaration"].as_manager()
+
+    class Meta:
+        verbose_name = _("declaration")
+        verbose_name_plural = _("declarations")
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.defaults["name"])
+
+    def overridden_fields(self) -> list[str]:
+        """The task's fields that differ from the code's, and "after" if its prerequisites do."""
+        values = values_of(self.task)
+        if self.retired:
+            del values["enabled"]
+        names = [name for name, value in values.items() if value != self.defaults.get(name, value)]
+        edges = edge_values(self.task.dependencies.all())
+        # An edge that went with its deleted prerequisite was not overridden.
+        if edges != self.defaults["after"] and edges != self.possible_edges():
+            names.append("after")
+        return names
+
+    def possible_edges(self) -> list[dict[str, Any]]:
+        """The declared edges whose prerequisites still exist."""
+        edges = self.defaults["after"]
+        ids = set(Task.objects.filter(pk__in=[edge["task"] for edge in edges]).values_list("pk", flat=True))
+        return [edge for edge in edges if edge["task"] in ids]
