@@ -1,3 +1,5 @@
+import sys
+
 from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
@@ -9,3 +11,7 @@ class SchedConfig(AppConfig):
 
     def ready(self) -> None:
         from django_sched import checks  # noqa: F401
+        from django_sched.remote import checks as remote_checks  # noqa: F401
+
+        if "celery" in sys.modules:  # as in any Celery worker, which thus knows our task unasked
+            from django_sched.remote import celery  # noqa: F401

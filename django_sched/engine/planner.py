@@ -1,6 +1,6 @@
 """The leader's turn: edits in, occurrences made, prerequisites judged, runs claimed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 
 from django.utils.translation import gettext as _
@@ -124,11 +124,20 @@ class Planner:
         tasks = self.timetable.update(tasks, align=align)
         for task in tasks.values():
             self.board.respec(task.spec)
+        self._take_back(unended, tasks)
         self.ledger.adopt([run for run in unended if run.task_id in tasks], tasks)
         for task_id in task_ids:
             self.board.changed(task_id)
             self.board.doubt(self.board.runs_of(task_id))
         self._skip_if_stopped(tasks.values())
+
+    def _take_back(self, runs: list[RunRow], tasks: Mapping[int, TaskRow]) -> None:
+        """Void the messages of unclaimed runs whose tasks no longer have a remote executor."""
+        sent = [run for run in runs if run.sent and run.state == State.PENDING and run.task_id in tasks]
+        stranded = [run for run in sent if tasks[run.task_id].spec.executor not in conf.get().executors]
+        self.store.runs.unsend([run.id for run in stranded])
+        for run in stranded:
+            run.sent = False
 
     def _skip_if_stopped(self, tasks: Iterable[TaskRow]) -> None:
         ends = []

@@ -40,7 +40,7 @@ class Run(models.Model):
     covers_until = InstantField(null=True, blank=True)
     # When it may start, jitter and retry delay included. Empty until a scheduler has seen it.
     due_at = InstantField(_("due at"), null=True, blank=True)
-    # When it was last handed to a remote executor.
+    # When it was first handed to a remote executor.
     sent_at = InstantField(null=True, blank=True)
     owner = models.CharField(_("owner"), max_length=100, blank=True, **initially(""))
     # A person asked for it, so it runs even if its task is disabled.

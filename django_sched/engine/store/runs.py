@@ -97,6 +97,16 @@ class RunStore:
         statement = f"UPDATE {{run}} AS t SET sent_at = %s WHERE id IN ({{ids}}) AND {MAY_START}"
         _expect(len(run_ids), self.sql.execute(statement, [now], run_ids))
 
+    def unsend(self, run_ids: list[int]) -> None:
+        statement = f"UPDATE {{run}} AS t SET sent_at = NULL WHERE id IN ({{ids}}) AND {PENDING}"
+        _expect(len(run_ids), self.sql.execute(statement, ids=run_ids))
+
+    def claim_sent(self, run_id: int, now: datetime) -> bool:
+        """For a remote worker, whose message may be late or repeated."""
+        statement = f"""UPDATE {{run}} AS t SET state = 'running', owner = %s, started_at = %s
+            WHERE id = %s AND sent_at IS NOT NULL AND {MAY_START}"""
+        return self.sql.execute(statement, [self.owner, now, run_id]) == 1
+
     def request_cancel(self, run_ids: list[int]) -> None:
         self.sql.execute(
             "UPDATE {run} SET cancel_requested = TRUE WHERE id IN ({ids}) AND finished_at IS NULL",

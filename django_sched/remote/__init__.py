@@ -1,0 +1,1 @@
+"""Runs that are executed by Celery or by a `django.tasks` back end."""

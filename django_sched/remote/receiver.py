@@ -1,0 +1,137 @@
+"""A remote worker's side: claim the run that a message names, and own it as a scheduler would."""
+
+import logging
+import math
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from django.db import Error as DatabaseError
+from django.db import connections, reset_queries
+
+from django_sched import conf
+from django_sched.engine.loop import RETRY, Orders
+from django_sched.engine.owner import Owner
+from django_sched.engine.records import Event
+from django_sched.engine.reporter import Reporter
+from django_sched.executors.messages import Job
+from django_sched.models.command import announce
+from django_sched.models.database import utcnow, writing
+
+logger = logging.getLogger("django_sched")
+
+BEAT = 0.5
+
+_idle: list["Receiver"] = []
+"""One is made for each message that this process handles at once, and kept with its warm pool."""
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def receive(run_id: int) -> None:
+    """Returns when the run has ended, or at once if it is not there to be claimed."""
+    try:
+        receiver = _idle.pop()
+    except IndexError:
+        receiver = Receiver()
+    try:
+        receiver.handle(run_id)
+    except BaseException:
+        receiver.close()
+        raise
+    _idle.append(receiver)
+
+
+def close() -> None:
+    """End the idle pools. A process that exits need not call this: they end with it."""
+    while _idle:
+        _idle.pop().close()
+
+
+class Receiver:
+    """Works in a thread of its own, clear of the caller's transaction and of what its signals raise."""
+
+    def __init__(self) -> None:
+        self._orders = Orders()
+        self._thread = ThreadPoolExecutor(1, "django_sched receiver")
+        self._owner = self._thread.submit(Owner, 1, self._orders.bell.ring).result()
+        self._store = self._owner.store
+        self._warm = False
+
+    def handle(self, run_id: int) -> None:
+        if not self._warm:
+            self._owner.pool.start()  # before the claim, so that a worker which cannot start takes no run
+            self._warm = True
+        self._thread.submit(self._own, run_id).result()
+
+    def close(self) -> None:
+        """Stop the job, if there is one, as interrupted."""
+        self._orders.stop(0)
+        self._thread.shutdown()
+        self._owner.pool.close()
+        self._orders.bell.close()
+
+    def _own(self, run_id: int) -> None:
+        reporter = Reporter()
+        try:
+            self._see_through(run_id, reporter)
+            with suppress(DatabaseError):
+                self._store.lease.leave()
+        finally:
+            reset_queries()
+            connections.close_all()
+            reporter.close()  # the process may exit as soon as the message is done
+
+    def _see_through(self, run_id: int, reporter: Reporter) -> None:
+        unclaimed: int | None = run_id
+        began, trouble = time.monotonic(), ""
+        while True:
+            if self._orders.stopping:
+                unclaimed = None
+                self._owner.interrupt()
+            try:
+                reporter.report(self._turn(unclaimed))
+            except Exception as error:
+                # The job and its timeout go on meanwhile, and its outcome waits in the owner.
+                with suppress(DatabaseError):
+                    self._store.sql.connection.close()
+                if self._may_give_up(began if self._owner.idle else math.inf):
+                    raise
+                if str(error) != trouble:
+                    trouble = str(error)
+                    text = "Run %s could not be written, and will be tried again: %s"
+                    logger.warning(
+                        text, run_id, trouble.strip(), exc_info=not isinstance(error, DatabaseError)
+                    )
+                self._orders.bell.wait(RETRY)
+                continue
+            if self._owner.idle:
+                return
+            unclaimed, trouble = None, ""
+            self._orders.bell.wait(BEAT)
+
+    def _turn(self, unclaimed: int | None) -> list[Event]:
+        lease = self._store.lease
+        lease.limit_session()
+        with writing(self._store.sql.connection.alias):
+            lease.limit_transaction()
+            # First, because its row lock waits for an earlier commit whose answer never came.
+            lease.beat(workers=1, busy=1, stopping=self._orders.stopping, remote=True)
+            self._owner.collect()
+            self._owner.write(utcnow()).announce()
+            if unclaimed is not None:
+                self._owner.claimed(self._claim(unclaimed))
+            self._owner.look_after(show=True)
+        return self._owner.committed()
+
+    def _claim(self, run_id: int) -> list[Job]:
+        if not self._store.runs.claim_sent(run_id, utcnow()):
+            return []
+        announce(runs=[run_id])
+        [run] = self._store.runs.read([run_id])
+        return [run.job(self._store.tasks.read([run.task_id])[run.task_id].spec)]
+
+    def _may_give_up(self, empty_handed_since: float) -> bool:
+        """A run that was never claimed will be sent again, and one that is left behind ends as lost."""
+        patience = (conf.get().kill_grace + conf.get().lease).total_seconds()
+        return time.monotonic() - min(empty_handed_since, self._orders.interrupt_at) > patience
