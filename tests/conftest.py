@@ -10,6 +10,7 @@ from django.conf import settings
 from django.db import connections
 
 from tests.waiting import wait_for
+from tests.world import new_world
 
 ROOT = Path(__file__).parent.parent
 
@@ -75,3 +76,9 @@ def runscheduler(process_env, tmp_path):
         process.kill()
         process.wait()
         print(process.log[-20_000:])
+
+
+@pytest.fixture
+def world(db):
+    with new_world() as made:
+        yield made

@@ -177,7 +177,7 @@ def backfill(
                 elif existing[at].state in (State.FAILED, State.SKIPPED):
                     runs.append(_next_attempt(existing[at], **fields))
             _check_backfill_size(len(runs))
-        if dry_run:
+        if dry_run or not runs:
             return runs
         Run.objects.bulk_create(runs, 1_000, ignore_conflicts=True)  # the scheduler may be making the latest
         announce(tasks=task_ids)

@@ -9,13 +9,16 @@ from django.db import Error as DatabaseError
 from django.db import connections, reset_queries
 
 from django_sched import conf
+from django_sched.alerts.mailer import Mailer
 from django_sched.engine.owner import Owner
 from django_sched.engine.planner import Planner
+from django_sched.engine.pruning import Pruner
 from django_sched.engine.records import Plan
 from django_sched.engine.reporter import Reporter
 from django_sched.engine.store import Stale
 from django_sched.engine.wakeup import Bell, Wakeup
 from django_sched.models.database import utcnow, writing
+from django_sched.remote.sender import Sender
 
 logger = logging.getLogger("django_sched")
 
@@ -34,6 +37,12 @@ class Orders:
         self.bell = Bell()
         self.stopping = False
         self.interrupt_at = math.inf
+        self.may_lead: bool | None = True
+        """None until the declared tasks are stored; False while newer code is running."""
+
+    def permit(self, may_lead: bool) -> None:
+        self.may_lead = may_lead
+        self.bell.ring()
 
     def stop(self, grace: float) -> None:
         self.interrupt_at = min(self.interrupt_at, time.monotonic() + grace)
@@ -47,7 +56,10 @@ class Loop:
         self.owner = Owner(workers, orders.bell.ring)
         self.store = self.owner.store
         self.wakeup = Wakeup(self.store, orders.bell)
-        self.reporter = Reporter()
+        self.mailer = Mailer()
+        self.reporter = Reporter(self.mailer.wake)
+        self.sender = Sender(self.reporter.report)
+        self.pruner = Pruner()
         self.planner: Planner | None = None
         """Present while this process holds the lease."""
         self.lease = conf.get().lease
@@ -75,11 +87,12 @@ class Loop:
         plan, acquired = Plan(), False
         with writing(self.store.sql.connection.alias):
             self.store.lease.limit_transaction()
-            if self.orders.stopping:
+            may_lead = self.orders.may_lead
+            if self.orders.stopping or (self.planner and not may_lead):
                 self.store.lease.release()
                 self.planner = None
             elif not self.planner:
-                acquired = self.store.lease.acquire()
+                acquired = bool(may_lead) and self.store.lease.acquire()
             elif not self.store.lease.renew():
                 self.planner = None
             now = utcnow()
@@ -98,10 +111,11 @@ class Loop:
             if beat or acquired:
                 self._beat(clock, sweep)
         events = self.owner.committed()
+        self.sender.send(plan.messages, leading=bool(self.planner))
         self.reporter.report(events + plan.events)
         if acquired:
             self.planner = Planner(self.store, now)
-        else:
+        elif may_lead is not None:
             self._settle_in()
 
     def _wait(self) -> bool:
@@ -110,6 +124,7 @@ class Loop:
             now = utcnow()
             seconds = min(seconds, (self.planner.deadline(now) - now).total_seconds())
             self.owner.pool.warm(len(self.planner.timetable.agenda))
+            self.pruner.start_if_due()
         return self.wakeup.wait(seconds, poll=bool(self.planner))
 
     def _next_sweep(self) -> float:
@@ -202,7 +217,9 @@ class Loop:
         return overdue > patience and bool(self._trouble)
 
     def _leave(self) -> None:
+        self.sender.close()
         self.owner.pool.close()
+        self.pruner.close()
         if self._connected_since:
             with suppress(DatabaseError):
                 self.store.lease.release()
@@ -210,4 +227,5 @@ class Loop:
         self._disconnect()
         connections.close_all()
         self.reporter.close()
+        self.mailer.close()
         logger.info("Scheduler %s has stopped.", self.owner.name)

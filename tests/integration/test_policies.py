@@ -1,0 +1,258 @@
+"""Schedules and policies, through the real planner. Histories are in minutes since the start."""
+
+from datetime import timedelta
+
+import pytest
+
+from django_sched import api, limits
+from django_sched.models import Cursor, Run, Task
+from tests.world import START
+
+MINUTE = timedelta(minutes=1)
+
+
+@pytest.mark.parametrize(
+    ("overlap", "history"),
+    [
+        ("skip", ["1 running", "2 overlap", "3 overlap"]),
+        ("queue", ["1 running", "2 pending", "3 overlap"]),
+        ("allow", ["1 running", "2 running", "3 running"]),
+        ("replace", ["1 cancelled", "2 cancelled", "3 running"]),
+    ],
+)
+def test_overlap(world, overlap, history):
+    world.add("a", "* * * * *", overlap=overlap)
+    world.advance("3m")
+    assert world.history("a") == history
+
+
+def test_a_queued_run_starts_when_the_earlier_one_ends(world):
+    world.add("a", "* * * * *", overlap="queue")
+    world.advance("2m")
+    world.finish("a")
+    assert world.history("a") == ["1 completed", "2 running"]
+
+
+def test_a_manual_run_meets_the_overlap_policy_and_leaves_the_schedule_alone(world):
+    task = world.add("a", "@every 10m")
+    world.advance("1m")
+    first, second = api.run_now(task), api.run_now(task)
+    world.settle()
+    assert [Run.objects.get(pk=run.pk).reason for run in (first, second)] == ["", "overlap"]
+    assert task.next_run_at == START + 10 * MINUTE
+
+
+@pytest.mark.parametrize(
+    ("fields", "outage", "history"),
+    [
+        ({}, "45m", ["10 missed x3", "40 completed"]),
+        ({"catch_up": "skip"}, "45m", ["10 missed x4"]),
+        ({"catch_up": "skip"}, "40m30s", ["10 missed x3", "40 completed"]),
+        ({"catch_up": "all"}, "35m", ["10 completed", "20 completed", "30 completed"]),
+        (
+            {"catch_up": "all", "catch_up_window": "20m"},
+            "45m",
+            ["10 missed x2", "30 completed", "40 completed"],
+        ),
+        ({"catch_up_window": "2m"}, "45m", ["10 missed x4"]),
+        ({"ends_at": START + 25 * MINUTE}, "45m", ["10 missed", "20 completed"]),
+    ],
+)
+@pytest.mark.parametrize("schedule", ["*/10 * * * *", "@every 10m"])
+def test_catch_up(world, schedule, fields, outage, history):
+    world.add("a", schedule, **fields)
+    world.instant["a"] = ""
+    world.outage(outage)
+    world.settle()
+    assert world.history("a") == history
+
+
+def test_catching_up_all_is_capped_one_at_a_time_and_leaves_no_gap(world):
+    world.add("a", "* * * * *", catch_up="all", overlap="allow")
+    world.outage(f"{limits.CATCH_UP + 5}m")
+    world.advance("1m")
+    history = world.history("a")
+    assert history[:3] == ["1 missed x5", "6 running", "7 pending"]
+    assert (len(history), history[-1]) == (limits.CATCH_UP + 2, f"{limits.CATCH_UP + 6} pending")
+
+
+def test_retries_back_off_and_run_out(world):
+    world.add("a", "@at 2030-01-01 00:01", retries=2, retry_delay="1m")
+    world.instant["a"] = "error"
+    world.advance("1h")
+    assert world.history("a") == ["1 error", "1 error #2", "1 error #3"]
+    first, second, third = (run.started_at for run in world.runs("a"))
+    assert MINUTE <= second - first <= 1.26 * MINUTE
+    assert 2 * MINUTE <= third - second <= 2.51 * MINUTE
+
+
+@pytest.mark.parametrize(("reason", "attempts"), [("timeout", 2), ("crashed", 2), ("bad_action", 1)])
+def test_which_failures_are_retried(world, reason, attempts):
+    api.run_now(world.add("a", retries=1))
+    world.instant["a"] = reason
+    world.advance("1m")
+    assert len(world.runs("a")) == attempts
+
+
+def test_a_lost_run_is_retried_and_its_owner_can_only_attach_what_it_knows(world):
+    api.run_now(world.add("a", retries=1))
+    world.settle()
+    old_store, old_jobs = world.store, dict(world.running)
+    world.replace_scheduler()
+    world.settle(sweep=True)
+    assert world.history("a") == ["0 lost", "0 pending #2"]
+
+    world.store, world.running = old_store, old_jobs
+    world.finish("a")
+    assert world.history("a") == ["0 lost", "0 pending #2"]
+    assert "the job completed" in world.runs("a")[0].error
+
+
+def test_priority_then_the_longest_due(world):
+    world.workers = 0
+    for name, priority in [("old", 0), ("new", 0), ("urgent", 5)]:
+        api.run_now(world.add(name, priority=priority))
+        world.instant[name] = ""
+        world.advance("1s")
+    world.workers = 1
+    world.settle()
+    assert [job.task_name for job in world.starts] == ["urgent", "old", "new"]
+
+
+def test_a_full_group_holds_back_only_its_own(world, settings):
+    settings.SCHED = {"GROUP_LIMITS": {"mail": 1}}
+    world.add("a", "@hourly", group="mail", priority=2)
+    world.add("b", "@hourly", group="mail", priority=1)
+    world.add("c", "@hourly")
+    world.advance("1h")
+    assert world.names_running() == ["a", "c"]
+    world.finish("a")
+    assert world.names_running() == ["b", "c"]
+
+
+def test_jitter_delays_the_start_and_not_the_occurrence(world):
+    world.add("a", "*/10 * * * *", jitter="5m")
+    world.instant["a"] = ""
+    world.advance("36m")
+    assert world.history("a") == ["10 completed", "20 completed", "30 completed"]
+    delays = {run.started_at - run.scheduled_for for run in world.runs("a")}
+    assert len(delays) == 3
+    assert max(delays) < 5 * MINUTE
+
+
+@pytest.mark.parametrize(("schedule", "minutes"), [("*/10 * * * *", [20, 30]), ("@every 10m", [15, 25])])
+def test_start_and_end_dates(world, schedule, minutes):
+    task = world.add("a", schedule, starts_at=START + 15 * MINUTE, ends_at=START + 30 * MINUTE)
+    world.instant["a"] = ""
+    world.advance("1h")
+    assert world.history("a") == [f"{minute} completed" for minute in minutes]
+    assert task.next_run_at is None
+
+
+def test_once_is_tried_until_it_completes(world):
+    task = world.add("a", "* * * * *", once=True, overlap="queue")
+    world.advance("1m")
+    world.finish("a", "error")
+    world.advance("2m")
+    world.finish("a")
+    api.remove(task)
+    api.resume(task)
+    world.advance("5m")
+    assert world.history("a") == ["1 error", "2 completed", "3 disabled"]
+    assert (task.state, task.next_run_at) == ("completed", None)
+
+    world.add("a", "* * * * *", once=False)
+    world.advance("1m")
+    assert world.history("a")[3:] == ["9 running"]
+
+
+def test_pausing_skips_what_is_pending_and_counts_the_gap(world):
+    task = world.add("a", "* * * * *", overlap="queue")
+    world.advance("2m")
+    api.remove(task)
+    world.advance("3m30s")
+    world.finish("a")
+    api.resume(task)
+    world.advance("1m")
+    assert world.history("a") == ["1 completed", "2 disabled", "3 disabled x3", "6 running"]
+
+
+def test_a_task_disabled_without_a_command_never_starts(world):
+    world.workers = 0
+    world.add("a", "* * * * *")
+    world.advance("1m")
+    Task.objects.update(enabled=False)
+    world.workers = 1
+    world.settle()
+    assert world.history("a") == ["1 disabled"]
+
+
+def test_only_a_change_of_schedule_restarts_it(world):
+    world.add("a", "@every 10m")
+    world.advance("4m")
+    assert world.add("a", "@every 10m", timeout="1m", priority=3).next_run_at == START + 10 * MINUTE
+    world.outage("20m")
+    task = world.add("a", "@every 5m")
+    assert task.next_run_at == START + 29 * MINUTE
+    world.advance("5m")
+    assert world.history("a") == ["10 missed x2", "29 running"]
+
+
+def test_an_occurrence_is_not_made_again_when_the_clock_goes_back(world):
+    task = world.add("a", "* * * * *")
+    world.instant["a"] = ""
+    world.advance("2m")
+    Run.objects.all().delete()
+    world.set_clock(START)
+    api.remove(task)
+    api.resume(task)
+    world.advance("3m")
+    assert world.history("a") == ["3 completed"]
+
+
+def test_the_unique_key_guards_against_a_cursor_that_was_set_back(world):
+    world.add("a", "* * * * *", catch_up="all")
+    world.instant["a"] = ""
+    world.advance("2m")
+    Cursor.objects.update(next_at=START + MINUTE, last_at=None)
+    world.replace_scheduler()
+    world.settle()
+    assert len(world.starts) == 2
+
+
+def test_a_broken_row_says_why_delays_nobody_and_can_be_mended(world):
+    broken = world.add("broken", "* * * * *")
+    world.add("sound", "* * * * *")
+    world.settle()
+    Task.objects.filter(name="broken").update(timezone="Mars/Olympus")
+    world.advance("1m")
+    assert world.names_running() == ["sound"]
+    assert "Mars/Olympus" in Cursor.objects.get(task=broken).problem
+
+    Task.objects.update(timezone="")
+    for _ in range(3):
+        world.settle(sweep=True)
+    world.advance("1m")
+    assert world.history("broken") == ["2 running"]
+
+
+def test_deleting_a_task_while_it_runs_harms_nothing(world):
+    task = world.add("a", "* * * * *", overlap="queue", retries=1)
+    world.advance("2m")
+    task.delete()
+    world.settle()
+    world.finish("a", "error")
+    world.advance("2m")
+    assert not Run.objects.exists()
+    assert not world.planner.board.runs
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "America/Santiago"])
+def test_a_year_runs_a_nightly_task_once_each_local_day(world, zone):
+    tasks = [world.add(hour, f"30 {hour} * * *", timezone=zone) for hour in "12"]
+    world.instant = {"1": "", "2": ""}
+    world.advance("365d")
+    for task in tasks:
+        local = task.timing.parse().zone
+        days = [job.scheduled_for.astimezone(local).date() for job in world.starts if job.task_id == task.pk]
+        assert days == [days[0] + timedelta(days=n) for n in range(365)]
