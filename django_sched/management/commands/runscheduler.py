@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
+from django_sched import reloading
 from django_sched.engine.scheduler import Scheduler
 
 logger = logging.getLogger("django_sched")
@@ -15,10 +16,13 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--workers", type=int, metavar="N", help="The most jobs to run at once.")
+        parser.add_argument("--reload", action="store_true", help="Restart when the code changes.")
 
-    def handle(self, *args: Any, workers: int | None, verbosity: int, **options: Any) -> None:
+    def handle(self, *args: Any, workers: int | None, reload: bool, verbosity: int, **options: Any) -> None:
         if workers is not None and workers < 1:
             raise CommandError("--workers must be at least 1.")
+        if reload and not self._called_from_command_line:
+            raise CommandError("--reload restarts the whole process, so it is only for the command line.")
         self._show_log(verbosity)
         scheduler = Scheduler(workers)
         signals_seen = 0
@@ -31,6 +35,8 @@ class Command(BaseCommand):
         scheduler.start()
         signal.signal(signal.SIGINT, stop)
         signal.signal(signal.SIGTERM, stop)
+        if reload:
+            reloading.run(scheduler, lambda: signals_seen > 0, options["pythonpath"])
         if error := scheduler.stopped.exception():
             raise CommandError(f"The scheduler could not run: {error}") from error
 

@@ -1,0 +1,45 @@
+"""`manage.py sched`. Each module declares its subcommands, and each is a function of (console, options)."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any, NoReturn
+
+from django.core.exceptions import ImproperlyConfigured, ObjectDoesNotExist, ValidationError
+from django.core.management.base import CommandError, OutputWrapper
+from django.db import Error as DatabaseError
+from django.db import OperationalError, ProgrammingError
+from django.utils.translation import gettext as _
+
+from django_sched.cli import checking, moving, runs, tasks
+from django_sched.cli.arguments import Subcommands
+from django_sched.cli.console import Console, Exit, printable
+
+
+def add_subcommands(parser: ArgumentParser) -> None:
+    subcommands = Subcommands(parser)
+    for module in (tasks, runs, checking, moving):
+        module.declare(subcommands)
+
+
+def execute(stdout: OutputWrapper, stderr: OutputWrapper, options: dict[str, Any]) -> None:
+    console = Console(stdout, stderr, as_json=options["json"], quiet=not options["verbosity"])
+
+    def fail(message: str, code: int, cause: BaseException) -> NoReturn:
+        if console.as_json and not console.has_answered:
+            console.answer({"error": message})
+        raise CommandError(printable(message, lines=True), returncode=code) from cause
+
+    try:
+        options["handler"](console, Namespace(**options))
+    except CommandError as error:
+        fail(str(error), error.returncode, error)
+    except ValidationError as error:
+        fail("\n".join(error.messages), Exit.MISTAKE, error)
+    except (ObjectDoesNotExist, ImproperlyConfigured) as error:
+        fail(str(error), Exit.MISTAKE, error)
+    except DatabaseError as error:
+        message = _("The database failed: %s") % str(error).strip()
+        if isinstance(error, OperationalError | ProgrammingError) and "django_sched_" in message:
+            message += "\n" + _("Has `migrate` been run?")
+        fail(message, Exit.DATABASE, error)
+    except KeyboardInterrupt as error:
+        fail(_("Interrupted."), Exit.INTERRUPTED, error)

@@ -1,0 +1,115 @@
+"""Declaring subcommands, and reading what is typed after them."""
+
+import getpass
+import heapq
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from copy import copy
+from datetime import date, datetime, time, tzinfo
+from difflib import SequenceMatcher, get_close_matches
+
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.utils.dateparse import parse_datetime
+from django.utils.translation import gettext as _
+
+from django_sched.cli.console import Console
+from django_sched.executors.text import storable
+from django_sched.models import Run, Task
+from django_sched.typed import quoted, tidy
+
+Handler = Callable[[Console, Namespace], None]
+
+ID_DIGITS = 18
+
+
+class Subcommands:
+    def __init__(self, parser: ArgumentParser) -> None:
+        self._common = [action for action in parser._actions if action.dest not in ("help", "version")]
+        self._parsers = parser.add_subparsers(title=_("subcommands"), metavar="SUBCOMMAND", required=True)
+
+    def add(self, name: str, handler: Handler, summary: str) -> ArgumentParser:
+        parser = self._parsers.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(handler=handler)
+        parser.add_argument("--json", action="store_true", help=_("Print one JSON value."))
+        for action in map(copy, self._common):  # so that --settings and the like may come last
+            action.default = action.help = SUPPRESS
+            parser._add_action(action)
+        return parser
+
+
+def user() -> str:
+    """Who is shown as having started or cancelled a run."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return f"{getpass.getuser()} (sched)"
+    return "sched"
+
+
+def _id(text: str) -> int | None:
+    digits = text.removeprefix("#")
+    return int(digits) if digits.isdecimal() and len(digits) <= ID_DIGITS else None
+
+
+def find_task(typed: str) -> Task:
+    """The task with this name or, failing that, this id."""
+    name = storable(typed).strip()
+    if task := Task.objects.filter(name=name).first() or Task.objects.filter(pk=_id(name) or 0).first():
+        return task
+    names = Task.objects.values_list("name", flat=True)
+    raise ValidationError(_("There is no task %s.") % quoted(name) + _suggestion(name, names))
+
+
+def in_group(typed: str) -> QuerySet[Task]:
+    group = storable(typed).strip()
+    if group and (tasks := Task.objects.filter(group=group)).exists():
+        return tasks
+    groups = Task.objects.exclude(group="").values_list("group", flat=True).distinct()
+    raise ValidationError(_("No task is in the group %s.") % quoted(group) + _suggestion(group, groups))
+
+
+def _suggestion(typed: str, names: Iterable[str]) -> str:
+    typed = typed.lower()[:200]
+    by_lower = {name.lower(): name for name in names}
+    near = get_close_matches(typed, _shortlist(typed, by_lower)) or heapq.nsmallest(
+        3, (name for name in by_lower if typed in name), key=len
+    )
+    return " " + _("Did you mean %s?") % ", ".join(quoted(by_lower[name]) for name in near) if near else ""
+
+
+def _shortlist(typed: str, names: Collection[str]) -> list[str]:
+    """Comparing properly is too slow for every name."""
+    matcher = SequenceMatcher(b=typed)
+
+    def likeness(name: str) -> float:
+        matcher.set_seq1(name)
+        return matcher.quick_ratio()
+
+    return heapq.nlargest(1_000, names, key=likeness)
+
+
+def find_run(typed: str) -> Run:
+    if (pk := _id(typed.strip())) is None:
+        raise ValidationError(_("%s is not a run's id. `sched runs` lists them.") % quoted(typed))
+    if run := Run.objects.filter(pk=pk).first():
+        return run
+    raise ValidationError(_("There is no run %d.") % pk)
+
+
+def moment(typed: str | date, zone: tzinfo, day_at: time = time.min) -> datetime:
+    """A date and time, in `zone` unless it has an offset. A bare date means `day_at` on that day."""
+    text = tidy(str(typed)).upper().replace(" UTC", "Z")
+    with suppress(ValueError):
+        bare_date = ":" not in text and len(text) <= len("2027-03-01")
+        at = parse_datetime(f"{text} {day_at}" if bare_date else text)
+        if at and 1900 <= at.year < 9000:
+            return at.replace(tzinfo=at.tzinfo or zone)
+    raise ValidationError(
+        _('%s is not a time. Write the year first: "2027-03-01" or "2027-03-01 09:00".') % quoted(typed)
+    )
+
+
+def count(number: int, option: str, most: int) -> int:
+    if not 1 <= number <= most:
+        raise ValidationError(_("%(option)s is from 1 to %(most)d.") % {"option": option, "most": most})
+    return number

@@ -1,0 +1,45 @@
+"""check and health."""
+
+from argparse import Namespace
+
+from django.core.management.base import CommandError
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from django_sched import health
+from django_sched.cli.arguments import Subcommands
+from django_sched.cli.console import Console, Exit
+from django_sched.models import Dependency, Task
+from django_sched.transfer.faults import faults
+
+
+def declare(subcommands: Subcommands) -> None:
+    parser = subcommands.add("check", check, _("Check that every enabled task could still run."))
+    parser.add_argument("--all", action="store_true", help=_("Paused tasks too."))
+    subcommands.add("health", report_health, _("Check that a scheduler leads and nothing is overdue."))
+
+
+def check(console: Console, options: Namespace) -> None:
+    tasks = (Task.objects.all() if options.all else Task.objects.filter(enabled=True)).order_by("pk")
+    dependents = set(Dependency.objects.values_list("task", flat=True))
+    problems = [
+        {"task": task.name, "field": field, "problem": problem}
+        for task in console.progress(_("Checking"), tasks)
+        for field, problem in faults(task, has_prerequisites=task.pk in dependents).items()
+    ]
+    console.answer({"ok": not problems, "checked": len(tasks), "problems": problems})
+    console.say(*("{task}: {field}: {problem}".format_map(problem) for problem in problems))
+    if broken := len({problem["task"] for problem in problems}):
+        message = ngettext("%d task is broken.", "%d tasks are broken.", broken) % broken
+        raise CommandError(message, returncode=Exit.FAILED)
+    size = len(tasks)
+    console.say(ngettext("Checked %d task: no problems.", "Checked %d tasks: no problems.", size) % size)
+
+
+def report_health(console: Console, options: Namespace) -> None:
+    report = health.check()
+    console.answer(report.as_dict())
+    console.say(*report.problems)
+    if not report.ok:
+        raise CommandError(_("Not healthy."), returncode=Exit.FAILED)
+    console.say(_("Healthy."))

@@ -1,0 +1,142 @@
+"""django-celery-beat's periodic tasks. Celery itself reads their cron fields and names."""
+
+import json
+from datetime import UTC, timedelta
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from django_sched import actions
+from django_sched.timing import INSTANT
+from django_sched.transfer import spelling, tables
+from django_sched.transfer.foreign import Draft, Source
+from django_sched.transfer.tables import Row
+from django_sched.typed import quoted
+
+APP = "django_celery_beat"
+KINDS = ("interval", "crontab", "clocked")
+CRON_COLUMNS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+DELIVERY_COLUMNS = ("queue", "exchange", "routing_key", "priority", "headers")
+
+
+def read(database: str | None) -> list[Source]:
+    rows = tables.rows(APP, "periodictask", database, UTC)
+    for kind in KINDS:
+        by_id = {row["id"]: row for row in tables.rows(APP, f"{kind}schedule", database, UTC)}
+        for row in rows:
+            row[kind] = by_id.get(row[f"{kind}_id"])
+    app = _celery_app()
+    return [Source(row["name"], partial(_translate, row, app)) for row in rows]
+
+
+def _celery_app() -> Any:
+    try:
+        from celery import current_app
+    except ImportError:
+        raise ValidationError(_("Install celery: it is needed to read beat's schedules.")) from None
+    try:
+        current_app.loader.import_default_modules()
+    except Exception as error:
+        raise ValidationError(_("Celery cannot load the project's tasks: %s") % error) from error
+    return current_app
+
+
+def _translate(row: Row, app: Any) -> Draft:
+    draft = Draft(active=bool(row["enabled"]), tiebreak=str(row["id"]))
+    draft.fields = {
+        "name": row["name"],
+        "description": row["description"],
+        "args": _json(row, "args") or [],
+        "kwargs": _json(row, "kwargs") or {},
+        "starts_at": row["start_time"],
+        # Beat disables the task at this very instant.
+        "ends_at": row["expires"] and row["expires"] - INSTANT,
+    }
+    _action(draft, row["task"], app)
+    _schedule(draft, row, app)
+    if row.get("expire_seconds"):
+        draft.fields["catch_up_window"] = timedelta(seconds=row["expire_seconds"])
+        draft.notes.append(
+            _("Its expiry bounds catching up only: a run that waits for a worker does not expire.")
+        )
+    if lost := [f"{name}={row[name]}" for name in DELIVERY_COLUMNS if row.get(name) not in (None, "", "{}")]:
+        draft.notes.append(_("Not carried over: %s.") % ", ".join(lost))
+    return draft
+
+
+def _json(row: Row, column: str) -> Any:
+    def plain(value: dict[str, Any]) -> dict[str, Any]:
+        if value.keys() == {"__type__", "__value__"}:  # kombu makes a date, a UUID or the like of it
+            raise ValueError(_("it holds a %s") % value["__type__"])
+        return value
+
+    try:
+        return json.loads(row[column] or "null", object_hook=plain)
+    except (ValueError, RecursionError) as error:
+        message = _("Its %(column)s are not plain JSON: %(cause)s.")
+        raise ValidationError(message % {"column": column, "cause": error}) from None
+
+
+def _action(draft: Draft, name: str, app: Any) -> None:
+    if name.startswith("celery."):
+        raise ValidationError(_("%s is Celery's own upkeep.") % name)
+    if task := app.tasks.get(name):
+        draft.fields["action"] = actions.path_of(task)
+        if limit := task.soft_time_limit or task.time_limit:
+            draft.fields["timeout"] = timedelta(seconds=limit)
+        if getattr(task, "autoretry_for", None):
+            draft.notes.append(_("Celery's own retries do not apply. Set the task's retries instead."))
+        return
+    try:
+        draft.fields["action"] = actions.resolve(name).path
+    except ValidationError as error:
+        raise ValidationError([_("Celery knows no task named %s.") % quoted(name), error]) from None
+    draft.notes.append(_("Celery knows no task of that name, so it was read as an import path."))
+
+
+def _schedule(draft: Draft, row: Row, app: Any) -> None:
+    if row["one_off"] and row["total_run_count"]:
+        raise ValidationError(_("It is a one-off task that has run."))
+    if interval := row["interval"]:
+        try:
+            step = timedelta(**{interval["period"]: interval["every"]})
+        except (TypeError, OverflowError):
+            raise ValidationError(_("Beat cannot read its interval either.")) from None
+        if row["last_run_at"] or not row["start_time"]:
+            draft.every(step, row["last_run_at"])
+        else:
+            draft.every(step, row["start_time"], first=True)
+    elif crontab := row["crontab"]:
+        own_zone = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
+        draft.fields["timezone"] = crontab["timezone"] if own_zone else str(app.timezone)
+        draft.fields["schedule"] = _cron(crontab)
+    elif row["solar_id"]:
+        raise ValidationError(_("There are no solar schedules."))
+    elif clocked := row["clocked"]:
+        at = clocked["clocked_time"]
+        draft.at(max(at, row["start_time"] or at), timezone.get_default_timezone())
+        return
+    else:
+        raise ValidationError(_("It has no schedule."))
+    draft.fields["once"] = bool(row["one_off"])
+    if row["one_off"]:
+        draft.notes.append(
+            _("Beat would send it once. Here it is tried at each occurrence until it completes.")
+        )
+
+
+def _cron(row: Row) -> str:
+    from celery.schedules import ParseException, crontab
+
+    try:
+        parsed = crontab(**{name: row[name] for name in CRON_COLUMNS})
+    except (ValueError, ParseException) as error:
+        line = quoted(" ".join(row[name] for name in CRON_COLUMNS))
+        hint = [_("For Celery, Sunday is 0 and never 7.")] if "7" in row["day_of_week"] else []
+        message = _("Beat never runs it, because it cannot read %(line)s: %(cause)s")
+        raise ValidationError([message % {"line": line, "cause": error}, *hint]) from None
+    return spelling.matching_all(*(getattr(parsed, name) for name in CRON_COLUMNS))

@@ -1,0 +1,169 @@
+"""The JSON that `sched export` writes and `sched import json` reads."""
+
+import json
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.utils.translation import gettext as _
+
+from django_sched.api.tasks import FIELDS
+from django_sched.durations import format_duration
+from django_sched.executors.text import storable
+from django_sched.models import Dependency, Task
+from django_sched.models.task import default_overlap
+from django_sched.transfer.entries import Entry, Progress, Waits
+from django_sched.transfer.faults import faults
+from django_sched.transfer.storing import stored_waits
+from django_sched.typed import quoted
+
+FORMAT = "django_sched"
+VERSION = 1
+ERRORS_SHOWN = 20
+
+COLUMNS = {field.name: field for field in Task._meta.concrete_fields if field.name in FIELDS}
+EDGE_COLUMNS = {
+    field.name: field for field in Dependency._meta.fields if field.name in ("delay", "on_failure")
+}
+REQUIRED = ("name", "schedule", "action")
+
+
+def export(tasks: models.QuerySet[Task], progress: Progress) -> str:
+    """One task a line, by name, so that two exports can be compared."""
+    ordered, waits = sorted(tasks, key=lambda task: task.name), stored_waits()
+    lines = (json.dumps(_record(task, waits[task.pk]), default=_text) for task in progress(ordered))
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "tasks": [\n' + ",\n".join(lines) + "\n]}\n"
+
+
+def _record(task: Task, waits: Waits) -> dict[str, Any]:
+    record = {name: getattr(task, name) for name in COLUMNS}
+    record["after"] = [
+        {"task": name, "delay": delay, "on_failure": on_failure}
+        for name, (delay, on_failure) in waits.items()
+    ]
+    if broken := faults(task, has_prerequisites=bool(waits)):
+        record["broken"] = list(broken)
+    return record
+
+
+def _text(value: datetime | timedelta) -> str:
+    return format_duration(value) if isinstance(value, timedelta) else value.isoformat()
+
+
+def read(data: bytes, progress: Progress, allow_broken: bool) -> list[Entry]:
+    """Every task of the file, or a ValidationError that lists what is wrong."""
+    entries: dict[str, Entry] = {}
+    errors: list[str] = []
+    for number, record in enumerate(progress(_records(data)), 1):
+        try:
+            entry = _entry(record, allow_broken)
+            if entries.setdefault(entry.task.name, entry) is not entry:
+                raise ValidationError(_("Two entries have this name."))
+        except ValidationError as error:
+            name = isinstance(record, dict) and record.get("name")
+            errors += (
+                f"{quoted(name) if name else _('entry %d') % number}: {text}" for text in error.messages
+            )
+    if len(errors) > ERRORS_SHOWN:
+        errors[ERRORS_SHOWN:] = [_("And %d more.") % (len(errors) - ERRORS_SHOWN)]
+    if errors:
+        raise ValidationError([_("Nothing was imported."), *errors])
+    return list(entries.values())
+
+
+def _records(data: bytes) -> list[Any]:
+    try:
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValidationError(_("The file is not JSON: %s.") % error) from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValidationError(_('This is not a file from `sched export`: it lacks "format": "%s".') % FORMAT)
+    if document.get("version") not in (VERSION, str(VERSION)):
+        raise ValidationError(
+            _("The file has version %(theirs)s of the format, and this release reads version %(ours)d.")
+            % {"theirs": quoted(document.get("version")), "ours": VERSION}
+        )
+    if not isinstance(tasks := document.get("tasks"), list):
+        raise ValidationError(_('The file has no list of "tasks".'))
+    return tasks
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(_("an object has two values for %s") % quoted(key))
+    return found
+
+
+def _entry(record: Any, allow_broken: bool) -> Entry:
+    _check_keys(record, {*COLUMNS, "after", "broken"}, REQUIRED)
+    task = Task(**_values(record, COLUMNS))
+    if not task.name.strip():
+        raise ValidationError(_("A task needs a name."))
+    if "overlap" not in record:
+        task.overlap = default_overlap(task.schedule)
+    waits = _waits(record.get("after") or [])
+    causes = [f"{field}: {cause}" for field, cause in faults(task, has_prerequisites=bool(waits)).items()]
+    if causes and task.enabled and not (allow_broken or record.get("broken")):
+        raise ValidationError([*causes[:-1], causes[-1] + " " + _("(--allow-broken stores it anyway.)")])
+    return Entry(task, COLUMNS, waits, notes=[_("Broken: %s") % cause for cause in causes])
+
+
+def _check_keys(record: Any, known: Collection[str], required: Collection[str]) -> None:
+    if not isinstance(record, dict):
+        raise ValidationError(_("%s is not a JSON object.") % quoted(record))
+    for key in record:
+        if key not in known:
+            near = get_close_matches(key.lower()[:100], known, n=1)
+            hint = " " + _('Did you mean "%s"?') % near[0] if near else ""
+            raise ValidationError(_("There is no field %s.") % quoted(key) + hint)
+    if missing := [key for key in required if record.get(key) is None]:
+        raise ValidationError(_("It lacks: %s.") % ", ".join(missing))
+
+
+def _values(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """The values as the columns hold them. This refuses only what cannot be stored, or has no meaning."""
+    values = {}
+    for name, field in columns.items():
+        if name in record and not (record[name] is None and field.blank):
+            try:
+                values[name] = _value(field, record[name])
+            except ValidationError as error:
+                raise ValidationError(f"{name}: {' '.join(error.messages)}") from None
+            except (TypeError, ValueError, OverflowError, RecursionError):
+                message = _("%(field)s: %(value)s cannot be stored there.")
+                raise ValidationError(message % {"field": name, "value": quoted(record[name])}) from None
+    return values
+
+
+def _value(field: Any, value: Any) -> Any:
+    if isinstance(field, models.JSONField):
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        return value
+    if isinstance(value, list | dict) or (isinstance(value, float) and not value.is_integer()):
+        raise TypeError
+    if isinstance(value, str):
+        if value != storable(value):
+            raise ValueError
+        if not value and field.empty_strings_allowed:
+            return value
+        if isinstance(field, models.BooleanField):
+            value = value.strip().capitalize()
+    return field.clean(None if value == "" else value, None)
+
+
+def _waits(after: Any) -> Waits:
+    waits: Waits = {}
+    for item in after if isinstance(after, list) else [after]:
+        record = {"task": item} if isinstance(item, str) else item
+        _check_keys(record, {"task", *EDGE_COLUMNS}, ["task"])
+        name = _values(record, {"task": COLUMNS["name"]})["task"]
+        if name in waits:
+            raise ValidationError(_("%s is listed twice.") % name)
+        values = _values(record, EDGE_COLUMNS)
+        waits[name] = values.get("delay"), values.get("on_failure", EDGE_COLUMNS["on_failure"].default)
+    return waits

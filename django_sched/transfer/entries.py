@@ -1,0 +1,43 @@
+"""What every import is made of: entries going in, and an item of the report for each."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.db.models import TextChoices
+from django.utils.translation import gettext_lazy as _
+
+from django_sched.models import Task
+
+Progress = Callable[[Collection[Any]], Iterable[Any]]
+
+Waits = dict[str, tuple[timedelta | None, str]]
+"""The delay and `on_failure` of each edge, by the prerequisite's name."""
+
+
+@dataclass
+class Entry:
+    task: Task
+    """Checked, and not saved."""
+    fields: Collection[str]
+    """Those that the source has a say in, if the task exists."""
+    waits: Waits | None = None
+    """None if the source has no say in them."""
+    notes: list[str] = field(default_factory=list)
+    foreign: bool = False
+
+
+class Outcome(TextChoices):
+    CREATED = "created", _("created")
+    UPDATED = "updated", _("updated")
+    UNCHANGED = "unchanged", _("unchanged")
+    KEPT = "kept", _("kept")
+    LEFT_OUT = "left_out", _("left out")
+
+
+class Item(NamedTuple):
+    outcome: Outcome
+    name: str
+    schedule: str
+    notes: list[str]

@@ -1,0 +1,107 @@
+"""What the imports from other schedulers have in common."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta, tzinfo
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from django_sched import schedules
+from django_sched.durations import format_duration
+from django_sched.models import Task
+from django_sched.models.database import utcnow
+from django_sched.states import Overlap
+from django_sched.transfer.entries import Entry, Item, Outcome
+
+NAME_LENGTH = Task._meta.get_field("name").max_length or 0
+# On a later import these are the project's own business.
+NEVER_UPDATED = {"name", "description", "group"}
+
+
+@dataclass
+class Draft:
+    """A task in the making."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """Each way in which the task differs from its source."""
+    active: bool = True
+    tiebreak: str = ""
+    """Added to the name if other drafts have it too."""
+
+    def at(self, instant: datetime, zone: tzinfo) -> None:
+        if instant <= utcnow():
+            raise ValidationError(
+                _("Its only time, %s, has passed.") % instant.astimezone(zone).isoformat(" ")
+            )
+        self.fields["schedule"] = f"@at {instant.astimezone(zone).isoformat(' ')}"
+
+    def every(self, interval: timedelta, in_step_with: datetime | None, first: bool = False) -> None:
+        """`in_step_with` is a time at which it fired or, if `first`, is first going to."""
+        self.fields["schedule"] = f"@every {format_duration(interval)}"
+        schedules.parse(self.fields["schedule"])
+        if in_step_with:
+            now = utcnow()
+            ahead = first and in_step_with > now
+            self.fields["starts_at"] = in_step_with if ahead else now + (in_step_with - now) % interval
+            self.notes.append(
+                _("It keeps its times if it is resumed before its start, and else counts from then.")
+            )
+
+
+class Source(NamedTuple):
+    """One line or row. `translate` raises a ValidationError if no task would mean the same."""
+
+    label: str
+    translate: Callable[[], Draft]
+
+
+def entries(sources: Iterable[Source], group: str | None) -> tuple[list[Entry], list[Item]]:
+    """The paused tasks that can be made, and what is left out."""
+    made, left_out = [], []
+    for label, translate in sources:
+        try:
+            draft = translate()
+            made.append((label, draft.tiebreak, _entry(draft, group)))
+        except ValidationError as error:
+            left_out.append(Item(Outcome.LEFT_OUT, label, "", error.messages))
+    # Without case, as MySQL compares them.
+    uses = Counter(entry.task.name.lower() for _label, _tiebreak, entry in made)
+    by_name: dict[str, Entry] = {}
+    for label, tiebreak, entry in made:
+        if uses[entry.task.name.lower()] > 1:
+            entry.task.name = _fitted(f"{entry.task.name} ({tiebreak})")
+        if by_name.setdefault(entry.task.name.lower(), entry) is not entry:
+            left_out.append(Item(Outcome.LEFT_OUT, label, "", [_("It repeats an earlier entry.")]))
+    return list(by_name.values()), left_out
+
+
+def _entry(draft: Draft, group: str | None) -> Entry:
+    # None of the other schedulers looks whether an earlier run has ended.
+    fields = {"overlap": Overlap.ALLOW.value, "timezone": "", **draft.fields}
+    fields["name"] = _fitted(fields["name"].strip())
+    if not draft.active:
+        draft.notes.append(_("It is disabled in the source."))
+    task = Task(**fields, enabled=False, group=group if group and draft.active else "")
+    task.description = "\n".join(filter(None, [task.description, *draft.notes]))
+    given = [task.args, task.kwargs]
+    task.clean_fields()
+    if given != [task.args, task.kwargs]:
+        raise ValidationError(
+            _("JSON would change its arguments to %s.") % json.dumps([task.args, task.kwargs])
+        )
+    task.schedule = task.timing.parse().text
+    return Entry(
+        task, [name for name in fields if name not in NEVER_UPDATED], notes=draft.notes, foreign=True
+    )
+
+
+def _fitted(name: str) -> str:
+    if len(name) <= NAME_LENGTH:
+        return name
+    return f"{name[: NAME_LENGTH - 9]}…{hashlib.sha256(name.encode()).hexdigest()[:8]}"
