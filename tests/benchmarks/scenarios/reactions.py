@@ -1,0 +1,67 @@
+"""The latencies that only ours has, and all of them again on a large installation."""
+
+import time
+from itertools import pairwise
+
+from django.db import transaction
+
+from django_sched import api
+from django_sched.models import Run
+from tests.benchmarks.history import seed_history
+from tests.benchmarks.profiling import profiled
+from tests.benchmarks.scenarios.latencies import sample, start_idle, summary, time_instants
+from tests.benchmarks.systems.base import analyze, names
+from tests.benchmarks.systems.ours import entry
+
+
+def run_now(trial, size):
+    start_idle(trial, size)
+    return time_run_now(trial)
+
+
+def time_run_now(trial):
+    def cause(name):
+        with transaction.atomic():
+            api.run_now(name)
+            return time.time()
+
+    api.add_many(entry(f"now-{name}", schedule="@manual") for name in names(trial.system.samples))
+    trial.system.settle(trial)
+    return sample(trial, "now-", cause)
+
+
+def chain(trial, size):
+    trial.start()
+    return time_chain(trial, size)
+
+
+def time_chain(trial, size):
+    links = [f"link-{name}" for name in names(size)]
+    followers = [entry(name, schedule="@after", after=before) for before, name in pairwise(links)]
+    api.add_many([entry(links[0], schedule="@manual"), *followers])
+    trial.system.settle(trial)
+    expected = trial.started() + size
+    with profiled(trial):
+        api.run_now(links[0])
+        trial.wait(lambda: trial.started() >= expected)
+    ends = dict(Run.objects.filter(task__name__startswith="link-").values_list("task__name", "finished_at"))
+    starts = trial.starts()
+    return summary(starts[name] - ends[before].timestamp() for before, name in pairwise(links))
+
+
+def large(trial, size):
+    """A restart with `size` tasks and ten stored runs for each."""
+    start_idle(trial, size)
+    trial.system.settle(trial)
+    trial.stop()
+    seed_history(10)
+    analyze()
+    figures = {"ready, s": trial.start()}
+    latencies = {"due": time_instants(trial, trial.system.add_instants(trial))}
+    figures["memory, MB"] = trial.megabytes()
+    latencies["edit"] = sample(trial, "edit-", trial.system.add_due)
+    latencies["run_now"] = time_run_now(trial)
+    latencies["chain"] = time_chain(trial, 100)
+    for kind, found in latencies.items():
+        figures |= {f"{kind}: {label}": found[label] for label in ("median, ms", "p99, ms")}
+    return figures
