@@ -31,6 +31,8 @@ class Settings:
     keep_runs_per_task: int | None = 10_000
     group_limits: Mapping[str, int] = field(default_factory=dict)
     executors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    alerts: bool = True
+    metrics_token: str = field(default="", repr=False)
     # On macOS, system libraries can crash in a process that was forked without exec.
     start_method: str = "spawn" if sys.platform == "darwin" else "forkserver"
 
@@ -59,6 +61,18 @@ def _patterns(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple | set) or not all(isinstance(item, str) for item in value):
         raise ValidationError(_('Use a list of patterns, such as ["shop.reports.*"].'))
     return tuple(value)
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValidationError(_("Use True or False."))
+    return value
+
+
+def _token(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise ValidationError(_("Use a long random string."))
+    return (value or "").strip()
 
 
 def _start_method(value: Any) -> str:
@@ -92,6 +106,8 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "KEEP_RUNS_PER_TASK": _optional(_count),
     "GROUP_LIMITS": _each(_count),
     "EXECUTORS": _each(_by_name),
+    "ALERTS": _switch,
+    "METRICS_TOKEN": _token,
     "START_METHOD": _start_method,
 }
 

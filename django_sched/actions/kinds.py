@@ -93,8 +93,11 @@ class Function(Action):
             if self._target.takes_context:
                 args = (task_context(self._library, self._target, args, kwargs), *args)
         result = function(*args, **kwargs)
+        return self.finish(result) if inspect.isawaitable(result) else result
+
+    def finish(self, job: Awaitable[Any]) -> Any:
         # Not async_to_sync: its loop runs in another thread, which a timeout cannot interrupt.
-        return asyncio.run(_finish(result)) if inspect.isawaitable(result) else result
+        return asyncio.run(_finish(job))
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -1,5 +1,6 @@
 """The public calls. Each works whether or not a scheduler is running."""
 
+from django_sched.api.declaring import scheduled
 from django_sched.api.runs import backfill, backfill_times, cancel, retry, run_now
 from django_sched.api.tasks import (
     Wait,
@@ -33,5 +34,6 @@ __all__ = [
     "resume_all",
     "retry",
     "run_now",
+    "scheduled",
     "upcoming",
 ]

@@ -25,7 +25,8 @@ FIELDS = {field.name for field in Task._meta.concrete_fields if field.editable a
 class Wait:
     """One prerequisite: how long to wait for it, and whether its failure fails the dependent."""
 
-    task: TaskRef
+    task: TaskRef | Callable[..., Any]
+    """A function only in `scheduled`, which has declared it."""
     delay: timedelta | str | None = None
     on_failure: str = "stop"
 
@@ -41,7 +42,7 @@ def get_task(task: TaskRef) -> Task:
     raise Task.DoesNotExist(_("There is no task %r.") % key)
 
 
-def _key(task: TaskRef) -> int | str:
+def _key(task: Any) -> Any:
     if isinstance(task, Task):
         return task.pk or task.name
     return task.strip() if isinstance(task, str) else task
@@ -86,7 +87,7 @@ def _validated(entries: list[Mapping[str, Any]]) -> list[Task]:
     for name, entry in zip(given, entries, strict=True):
         task = existing.get(name) or Task(restarted_at=utcnow())
         try:
-            _fill(task, entry)
+            fill(task, entry)
             task.name = name or spare_names.take(task.action or "task")
             if task.name in tasks:
                 raise ValidationError({"name": _("Two entries have this name.")})
@@ -103,7 +104,7 @@ def _validated(entries: list[Mapping[str, Any]]) -> list[Task]:
     return list(tasks.values())
 
 
-def _fill(task: Task, entry: Mapping[str, Any]) -> None:
+def fill(task: Task, entry: Mapping[str, Any]) -> None:
     for field, value in entry.items():
         if field == "after":
             continue

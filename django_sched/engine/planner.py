@@ -25,11 +25,13 @@ class Planner:
     It reads no clock and starts no job, so tests can drive it through any time.
     """
 
+    timetable_class = Timetable
+
     def __init__(self, store: Store, now: datetime) -> None:
         self.store = store
         self.board = Board(conf.get().group_limits)
         self.ledger = Ledger(store, self.board, now)
-        self.timetable = Timetable(store, self.ledger, watching_since=now)
+        self.timetable = self.timetable_class(store, self.ledger, watching_since=now)
         self._blind_since: datetime | None = now
         self._more_commands = True
         self._unread: set[int] = set()
@@ -76,7 +78,7 @@ class Planner:
         self.board = Board(conf.get().group_limits)
         self.ledger = Ledger(self.store, self.board, now)
         since = now if blind_for > BLINK else self.timetable.watching_since
-        self.timetable = Timetable(self.store, self.ledger, watching_since=since)
+        self.timetable = self.timetable_class(self.store, self.ledger, watching_since=since)
         self._blind_since = None
         self._sync({run.task_id for run in runs}, runs, align=False)
         self._unread = {*self.store.tasks.broken(), *self.timetable.sweep(everything=True)}

@@ -4,10 +4,12 @@ import copy
 import logging
 import queue
 import threading
+from collections.abc import Callable
 
 from django.db import close_old_connections, connections
 
 from django_sched import signals
+from django_sched.alerts.watch import Watch
 from django_sched.durations import describe_duration
 from django_sched.engine.records import Event
 from django_sched.models import Run
@@ -21,7 +23,8 @@ NOT_ERRORS = (Reason.ERROR, Reason.CANCELLED, Reason.INTERRUPTED)
 
 
 class Reporter:
-    def __init__(self) -> None:
+    def __init__(self, on_alert: Callable[[], None] = lambda: None) -> None:
+        self._watch = Watch(on_alert)
         self._queue = queue.SimpleQueue[list[Event] | None]()
         self._thread = threading.Thread(target=self._serve, name="django_sched reporter", daemon=True)
         self._thread.start()
@@ -35,13 +38,21 @@ class Reporter:
         self._thread.join(patience)
 
     def _serve(self) -> None:
-        while events := self._queue.get():
+        while (events := self._take()) is not None:
             try:
                 report(events)
             except Exception:
                 logger.exception("Could not report on %d runs.", len(events))
                 close_old_connections()
+            self._watch.add(events)
+        self._watch.flush(last=True)
         connections.close_all()
+
+    def _take(self) -> list[Event] | None:
+        try:
+            return self._queue.get(timeout=self._watch.timeout)
+        except queue.Empty:
+            return []
 
 
 def report(events: list[Event]) -> None:

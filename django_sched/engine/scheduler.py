@@ -2,6 +2,7 @@ import atexit
 import math
 import threading
 from concurrent.futures import Future, wait
+from contextlib import closing
 
 from django_sched import conf
 from django_sched.engine.loop import Loop, Orders
@@ -41,12 +42,17 @@ class Scheduler:
             return self.stopped
 
     def _run(self, workers: int, orders: Orders, earlier: Future[None], stopped: Future[None]) -> None:
+        from django_sched.declarations.keeper import Keeper  # it imports the api, which imports this
+
         def finish() -> None:
             wait([self.stop()])
 
         atexit.register(finish)
         try:
-            Loop(workers, orders).run()
+            orders.may_lead = None
+            loop = Loop(workers, orders)
+            with closing(Keeper(loop.owner.name, orders.permit)):
+                loop.run()
             wait([earlier])
         except BaseException as error:
             stopped.set_exception(error)

@@ -20,6 +20,8 @@ from django_sched.states import Reason
 
 logger = logging.getLogger("django_sched.job")
 
+Resolve = Callable[[str], actions.Action]
+
 
 class Interrupted(KeyboardInterrupt):
     """Raised inside a job that must stop. `except Exception` does not catch it.
@@ -43,11 +45,12 @@ def execute(
     job: Job,
     on_progress: ProgressReport | None = None,
     on_error: Callable[[Job, BaseException], None] = log_failure,
+    resolve: Resolve = actions.resolve,
 ) -> Outcome:
     """The outcome has no output: whoever owns the process's streams adds it."""
     started_at, start = datetime.now(UTC), time.monotonic()
     with CurrentRun(job.run_id, job.task_id, job.task_name, job.scheduled_for, job.attempt, on_progress):
-        reason, error, result = _call(job, on_error)
+        reason, error, result = _call(job, on_error, resolve)
     return Outcome(job, reason, started_at, timedelta(seconds=time.monotonic() - start), error, result)
 
 
@@ -58,10 +61,12 @@ def traceback_text(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _call(job: Job, on_error: Callable[[Job, BaseException], None]) -> tuple[str, str, str | None]:
+def _call(
+    job: Job, on_error: Callable[[Job, BaseException], None], resolve: Resolve
+) -> tuple[str, str, str | None]:
     try:
         try:
-            call = _prepare(job)
+            call = _prepare(job, resolve)
         except ValidationError as refusal:
             cause = traceback_text(refusal.__cause__) if refusal.__cause__ else ""
             return Reason.BAD_ACTION.value, error_text(" ".join(refusal.messages), cause), None
@@ -79,11 +84,11 @@ def _call(job: Job, on_error: Callable[[Job, BaseException], None]) -> tuple[str
     return Reason.ERROR.value, error_text(sentence % {"exception": _name(error)}, traceback_text(error)), None
 
 
-def _prepare(job: Job) -> Callable[[], Any]:
+def _prepare(job: Job, resolve: Resolve) -> Callable[[], Any]:
     if job.is_callback:
-        callback = actions.resolve(job.on_timeout)
+        callback = resolve(job.on_timeout)
         return partial(callback, stored_runs().get(pk=job.run_id)) if callback.takes_argument else callback
-    action = actions.resolve(job.action)
+    action = resolve(job.action)
     args = [] if job.args == "[]" else _decode(job.args, list, _("The arguments must be a JSON list."))
     kwargs = (
         {}

@@ -1,6 +1,6 @@
 """Which database holds the app's tables, and how to write to it safely."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice
@@ -13,8 +13,12 @@ T = TypeVar("T")
 M = TypeVar("M", bound=models.Model)
 
 
+simulated_clocks: list[Callable[[], datetime]] = []
+"""Empty, except inside `django_sched.testing`."""
+
+
 def utcnow() -> datetime:
-    return datetime.now(UTC)
+    return simulated_clocks[-1]() if simulated_clocks else datetime.now(UTC)
 
 
 def alias() -> str:

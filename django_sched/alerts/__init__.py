@@ -1,0 +1,1 @@
+"""Mail about tasks in trouble. `streaks` writes what is to be said, and `mailer` says it."""

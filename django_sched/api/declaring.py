@@ -1,0 +1,45 @@
+"""`@scheduled`. It only takes notes: `declarations` checks and stores them once everything is imported."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Note:
+    module: str
+    spec: object
+    """Tells one import of the module from another."""
+    target: Any
+    after: Any
+    fields: dict[str, Any]
+
+
+_notes: list[Note] = []
+
+
+def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T], T]:
+    """Declare a task in a jobs module. The arguments are those of `add`; the function is left as it is."""
+    if callable(schedule):
+        raise TypeError('Give a schedule, as in @api.scheduled("0 2 * * *").')
+
+    def note(target: T) -> T:
+        # The target is not asked for its module: touching a lazy Celery task would finalize its app.
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        names = frame.f_globals if frame else {}
+        values = {"schedule": schedule, **fields}
+        _notes.append(Note(names.get("__name__", ""), names.get("__spec__"), target, after, values))
+        return target
+
+    return note
+
+
+def notes() -> list[Note]:
+    """Without those of an import that failed, or that a reload has replaced."""
+    return [note for note in _notes if getattr(sys.modules.get(note.module), "__spec__", ...) is note.spec]

@@ -1,0 +1,153 @@
+"""Import the jobs modules and check what they declare. Needs no database."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from django_sched import actions, conf, schedules
+from django_sched.actions.loading import load_module
+from django_sched.api.declaring import Note, notes
+from django_sched.api.tasks import Wait, fill
+from django_sched.models import Dependency, Task, graph
+from django_sched.models.declaration import values_of
+from django_sched.models.task import default_overlap
+
+
+class Declared(NamedTuple):
+    module: str
+    values: dict[str, Any]
+    after: dict[str, Wait]
+    """By the prerequisite's name."""
+
+
+@dataclass
+class Found:
+    tasks: dict[str, Declared] = field(default_factory=dict)
+    """The valid declarations by name, prerequisites first."""
+    invalid: list[tuple[str, str]] = field(default_factory=list)
+    """(name, what is wrong)"""
+    unimportable: dict[str, str] = field(default_factory=dict)
+    """Why, by module."""
+    stray: list[tuple[str, str]] = field(default_factory=list)
+    """Like `invalid`, but it depends on what this process happens to have imported."""
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.unimportable.values(), *(f"{name}: {text}" for name, text in self.invalid)]
+
+    @property
+    def digest(self) -> str:
+        content = [self.tasks, sorted(self.unimportable), sorted(name for name, _text in self.invalid)]
+        return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def find() -> Found:
+    found, modules = Found(), _modules()
+    for module in modules:
+        try:
+            load_module(module)
+        except ValidationError as error:
+            if error.__cause__:  # otherwise there is no such module
+                found.unimportable[module] = error.messages[0]
+    named = [(_name(note), note) for note in notes() if note.module in modules]
+    hint = _("It is declared in %s, where no scheduler looks. Move it to a jobs module of one of your apps.")
+    found.stray = [(_name(note), hint % note.module) for note in notes() if note.module not in modules]
+    names_by_path, names_by_fold = defaultdict(list), defaultdict(list)
+    for name, note in named:
+        names_by_path[_path(note.target)].append(name)
+        names_by_fold[name.casefold()].append(name)  # as MySQL compares them
+    for name, note in named:
+        try:
+            if len(names_by_fold[name.casefold()]) > 1:
+                raise ValidationError(_("Another declaration has this name. Give each its own name=."))
+            values = _values(name, note)
+            found.tasks[name] = Declared(note.module, values, _after(note, names_by_path))
+        except ValidationError as error:
+            found.invalid += [(name, text) for text in _sentences(error)]
+    _put_in_order(found)
+    return found
+
+
+def _modules() -> list[str]:
+    """The jobs modules, and those that ALLOWED_ACTIONS names."""
+    patterns = (re.fullmatch(r"([\w.]+)\.[^.]+", pattern) for pattern in conf.get().allowed_actions)
+    return list(dict.fromkeys([*actions.job_modules(), *(match[1] for match in patterns if match)]))
+
+
+def _path(target: Any) -> str:
+    try:
+        return actions.path_of(target)
+    except ValidationError:  # `fill` says why
+        return repr(target)
+
+
+def _name(note: Note) -> str:
+    return str(note.fields.get("name") or "").strip() or _path(note.target)
+
+
+def _values(name: str, note: Note) -> dict[str, Any]:
+    task = Task()
+    fill(task, {**note.fields, "name": name, "action": note.target})
+    # An @at time is refused once it has passed, unless disabled. Code must not go bad by lying around.
+    enabled, task.enabled = task.enabled, False
+    task.clean_fields()
+    task.enabled, task.overlap = enabled, task.overlap or default_overlap(task.schedule)
+    return values_of(task)
+
+
+def _after(note: Note, names_by_path: dict[str, list[str]]) -> dict[str, Wait]:
+    several = isinstance(note.after, Iterable) and not isinstance(note.after, str)
+    waits = {}
+    for item in note.after if several else filter(None, [note.after]):
+        wait = item if isinstance(item, Wait) else Wait(item)
+        name = _prerequisite(wait.task, names_by_path)
+        if name in waits:
+            raise ValidationError(_("%s is listed twice.") % name)
+        edge = Dependency(delay=wait.delay or None, on_failure=wait.on_failure)
+        edge.clean_fields(exclude=["task", "prerequisite"])
+        waits[name] = Wait(name, edge.delay, str(edge.on_failure))
+    graph.check_size(len(waits))
+    if not waits and schedules.is_after(note.fields["schedule"]):
+        raise ValidationError(_("It is an @after task, so it needs a prerequisite."))
+    return waits
+
+
+def _prerequisite(task: Any, names_by_path: dict[str, list[str]]) -> str:
+    if isinstance(task, str):
+        return task.strip()
+    names = names_by_path.get(_path(task), [])
+    if len(names) > 1:
+        raise ValidationError(
+            _("%(path)s is declared more than once. Name the one to wait for: %(names)s.")
+            % {"path": _path(task), "names": ", ".join(names)}
+        )
+    if not names:
+        raise ValidationError(_("%s is neither a task's name nor a scheduled function.") % _path(task))
+    return names[0]
+
+
+def _sentences(error: ValidationError) -> list[str]:
+    if not hasattr(error, "error_dict"):
+        return error.messages
+    return [f"{name}: {text}" for name, texts in error.message_dict.items() for text in texts]
+
+
+def _put_in_order(found: Found) -> None:
+    while True:
+        sorter = TopologicalSorter({name: task.after for name, task in found.tasks.items()})
+        try:
+            found.tasks = {name: found.tasks[name] for name in sorter.static_order() if name in found.tasks}
+            return
+        except CycleError as error:
+            cycle = error.args[1]
+            for name in cycle[1:]:
+                del found.tasks[name]
+                found.invalid.append((name, _("It is part of a cycle: %s.") % " → ".join(cycle)))

@@ -1,0 +1,68 @@
+"""Run tasks in a project's own tests: in this process and this transaction, on a simulated clock."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from django.core.exceptions import ValidationError
+
+from django_sched import api, declarations, schedules
+from django_sched.api.tasks import TaskRef
+from django_sched.context import CurrentRun
+from django_sched.models import Run, Task, graph
+from django_sched.models.database import utcnow
+from django_sched.testing.clock import Clock, aware
+from django_sched.testing.driver import Driver, unused_instant
+
+__all__ = ["Clock", "FakeRun", "load_declarations", "run", "run_pipeline"]
+
+
+def load_declarations() -> None:
+    """Store the tasks that `@api.scheduled` declares, as a starting scheduler does."""
+    found = declarations.find()
+    if problems := found.problems or declarations.store(found):
+        raise ValidationError(problems)
+
+
+def run(task: TaskRef) -> Run:
+    """Run one task, without its prerequisites or dependents, with its retries. Returns the last attempt."""
+    task = api.get_task(task)
+    with Driver(unused_instant(), schedules=False, followers=False) as driver:
+        first = api.run_now(task, ignore_prerequisites=True)
+        driver.settle()
+    return task.runs.filter(scheduled_for=first.scheduled_for).latest("attempt")
+
+
+def run_pipeline(task: TaskRef) -> dict[str, Run]:
+    """Run a task, its dependents and all they wait for, as one occurrence. Returns last attempts by name."""
+    chosen = {api.get_task(task).pk}
+    chosen |= {dependent for dependent, _other in graph.downstream(chosen)}
+    chosen |= {prerequisite for _other, prerequisite in graph.upstream(chosen)}
+    at = unused_instant()
+    with Driver(at, schedules=False) as driver:
+        for member in Task.objects.filter(pk__in=chosen, enabled=True).order_by("pk"):
+            if not schedules.is_after(member.schedule):  # those follow by themselves
+                api.run_now(member)
+        driver.settle()
+    return {each.task.name: each for each in driver.ended_runs() if each.scheduled_for == at}
+
+
+class FakeRun(CurrentRun):
+    """Inside `with`, what `api.current_run()` returns to a job that is called directly. Needs no database."""
+
+    def __init__(
+        self,
+        *,
+        id: int = 1,
+        task_name: str = "test",
+        scheduled_for: datetime | str | None = None,
+        attempt: int = 1,
+        last_success: datetime | str | None = None,
+        results: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.reported: list[tuple[int, int | None]] = []
+        """Each (done, total) that the job gave to `progress`."""
+        at = aware(scheduled_for) if scheduled_for else utcnow()
+        super().__init__(id, 0, task_name, at, attempt, lambda *progress: self.reported.append(progress))
+        self.last_success = aware(last_success) if last_success else None
+        self.results = dict(results or {})
