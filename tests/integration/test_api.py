@@ -113,7 +113,7 @@ def test_a_cycle_is_refused_with_its_path():
     a = add("a")
     c = add("c", after=add("b", after=a))
 
-    with pytest.raises(ValidationError, match="a → b → c → a|b → c → a → b|c → a → b → c"):
+    with pytest.raises(ValidationError, match=r"a → b → c → a|b → c → a → b|c → a → b → c"):
         add("a", after=c)
     with pytest.raises(ValidationError, match="a → a"):
         Dependency.objects.create(task=a, prerequisite=a)
