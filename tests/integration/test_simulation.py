@@ -17,7 +17,7 @@ from django_sched.models.database import alias
 from tests.world import START, new_world
 
 MINUTE = timedelta(minutes=1)
-GROUP_LIMIT = 2
+GROUP_LIMIT = 1
 PERIODS = {"* * * * *": 1, "*/2 * * * *": 2, "*/5 * * * *": 5}
 
 pick = st.integers(0, 1000)
