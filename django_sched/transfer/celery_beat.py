@@ -11,6 +11,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from django_sched import actions
+from django_sched.models.database import utcnow
 from django_sched.timing import INSTANT
 from django_sched.transfer import spelling, tables
 from django_sched.transfer.foreign import Draft, Source
@@ -101,15 +102,14 @@ def _action(draft: Draft, name: str, app: Any) -> None:
 def _schedule(draft: Draft, row: Row, app: Any) -> None:
     if row["one_off"] and row["total_run_count"]:
         raise ValidationError(_("It is a one-off task that has run."))
+    if row["expires"] and row["expires"] <= utcnow():
+        raise ValidationError(_("It has expired."))
     if interval := row["interval"]:
         try:
             step = timedelta(**{interval["period"]: interval["every"]})
         except (TypeError, OverflowError):
             raise ValidationError(_("Beat cannot read its interval either.")) from None
-        if row["last_run_at"] or not row["start_time"]:
-            draft.every(step, row["last_run_at"])
-        else:
-            draft.every(step, row["start_time"], first=True)
+        draft.every(step, max(filter(None, [row["last_run_at"], row["start_time"]]), default=None))
     elif crontab := row["crontab"]:
         own_zone = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
         draft.fields["timezone"] = crontab["timezone"] if own_zone else str(app.timezone)

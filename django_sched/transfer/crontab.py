@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django_sched import limits, schedules
 from django_sched.actions.paths import COMMAND_PREFIX
 from django_sched.states import CatchUp
-from django_sched.transfer import shell, shell_words
+from django_sched.transfer import shell
 from django_sched.transfer.foreign import Draft, Source
 from django_sched.typed import quoted, tidy
 
@@ -27,6 +27,8 @@ def read(data: bytes, timezone: str) -> list[Source]:
     if "\0" in text:
         raise ValidationError(_("The file is not UTF-8 text. Save it as UTF-8."))
     variables = {"CRON_TZ": timezone and schedules.get_zone(timezone).key}
+    # Those that the file uses itself are abbreviations, and not meant for the jobs.
+    expanded = _CRON_VARIABLES | set(re.findall(r"\$\{?(\w+)", text))
     sources = []
     for number, typed in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = typed.strip().lstrip("\ufeff")
@@ -45,11 +47,11 @@ def read(data: bytes, timezone: str) -> list[Source]:
                 )
         else:
             label = _("line %(number)d: %(line)s") % {"number": number, "line": " ".join(line.split())[:200]}
-            sources.append(Source(label, partial(_translate, line, variables)))
+            sources.append(Source(label, partial(_translate, line, variables, expanded)))
     return sources
 
 
-def _translate(line: str, variables: dict[str, str]) -> Draft:
+def _translate(line: str, variables: dict[str, str], expanded: set[str]) -> Draft:
     if not (entry := _ENTRY.fullmatch(line)):
         raise ValidationError(_("This is not a comment, a variable, or a schedule followed by a command."))
     timing, command = entry.groups()
@@ -68,10 +70,7 @@ def _translate(line: str, variables: dict[str, str]) -> Draft:
         "timezone": variables["CRON_TZ"],
         "catch_up": CatchUp.SKIP.value,
     }
-    environment = [
-        name for name in variables if name not in _CRON_VARIABLES and not shell_words.mentions(command, name)
-    ]
-    if environment := environment + call.environment:
+    if environment := [name for name in variables if name not in expanded] + call.environment:
         draft.notes.append(
             _("Its variables are not carried over: %s.") % ", ".join(environment[:_VARIABLES_NAMED])
         )
@@ -88,7 +87,7 @@ def _call(command: str, variables: dict[str, str]) -> shell.Call:
         return shell.management_call(command, variables)
     except shell.ForeignProgram as error:
         user = _USER.fullmatch(command)
-        if not user or user[1] != error.program:
+        if not user or user[1] != error.program or user[2].startswith("manage.py"):
             raise
     call = shell.management_call(user[2], variables)
     call.notes.append(_("%s was read as its user. It will run as the scheduler's.") % quoted(user[1]))

@@ -40,7 +40,7 @@ def translate(draft: Draft, row: Row, zone: ZoneInfo) -> None:
     wall, minutes = first.astimezone(zone), 60 if kind == "H" else row["minutes"] or 1
     if kind == "BW" or (kind == "I" and not _fits_cron(minutes)):
         step = timedelta(weeks=2) if kind == "BW" else timedelta(minutes=minutes)
-        draft.every(step, first, first=True)
+        draft.every(step, first)
         if kind == "BW":
             draft.notes.append(_("It runs every 336 hours, so daylight saving moves its time of day."))
     else:

@@ -15,6 +15,7 @@ from django_sched.durations import format_duration
 from django_sched.executors.text import storable
 from django_sched.models import Dependency, Task
 from django_sched.models.task import default_overlap
+from django_sched.models.validation import ESCAPED_NUL
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.faults import faults
 from django_sched.transfer.storing import stored_waits
@@ -142,7 +143,9 @@ def _values(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
 
 def _value(field: Any, value: Any) -> Any:
     if isinstance(field, models.JSONField):
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        if text != storable(text) or ESCAPED_NUL.search(text):
+            raise ValueError
         return value
     if isinstance(value, list | dict) or (isinstance(value, float) and not value.is_integer()):
         raise TypeError

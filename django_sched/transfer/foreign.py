@@ -41,14 +41,13 @@ class Draft:
             )
         self.fields["schedule"] = f"@at {instant.astimezone(zone).isoformat(' ')}"
 
-    def every(self, interval: timedelta, in_step_with: datetime | None, first: bool = False) -> None:
-        """`in_step_with` is a time at which it fired or, if `first`, is first going to."""
+    def every(self, interval: timedelta, in_step_with: datetime | None) -> None:
+        """`in_step_with` is a time at which it has fired, or the first at which it is going to."""
         self.fields["schedule"] = f"@every {format_duration(interval)}"
         schedules.parse(self.fields["schedule"])
         if in_step_with:
             now = utcnow()
-            ahead = first and in_step_with > now
-            self.fields["starts_at"] = in_step_with if ahead else now + (in_step_with - now) % interval
+            self.fields["starts_at"] = max(in_step_with, now + (in_step_with - now) % interval)
             self.notes.append(
                 _("It keeps its times if it is resumed before its start, and else counts from then.")
             )
@@ -90,7 +89,11 @@ def _entry(draft: Draft, group: str | None) -> Entry:
     task = Task(**fields, enabled=False, group=group if group and draft.active else "")
     task.description = "\n".join(filter(None, [task.description, *draft.notes]))
     given = [task.args, task.kwargs]
-    task.clean_fields()
+    try:
+        task.clean_fields()
+    except ValidationError as error:
+        causes = [f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items()]
+        raise ValidationError(causes) from None
     if given != [task.args, task.kwargs]:
         raise ValidationError(
             _("JSON would change its arguments to %s.") % json.dumps([task.args, task.kwargs])

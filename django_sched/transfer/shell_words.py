@@ -38,10 +38,6 @@ class Step:
     redirections: list[tuple[str, str]] = field(default_factory=list)
 
 
-def mentions(command: str, variable: str) -> bool:
-    return f"${variable}" in command or f"${{{variable}}}" in command
-
-
 def steps(command: str, variables: Mapping[str, str]) -> list[Step]:
     found, redirection, position = [Step("")], "", 0
     command = command.rstrip()

@@ -1,0 +1,157 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from django_sched import api
+from django_sched.api.tasks import FIELDS
+from django_sched.models import Command, Dependency, Task
+from tests.commands import imported, sched
+from tests.testapp.jobs import basic
+
+pytestmark = pytest.mark.django_db
+
+ECHO = "tests.testapp.jobs.basic.echo"
+EVERYTHING = {
+    "name": "Überblick 日報",
+    "description": 'Two\r\n"lines" ',
+    "schedule": "0 2 * * MON",
+    "action": "tests.testapp.jobs.basic.nothing",
+    "args": [1, 1.5, True, None, "1", {"a": []}],
+    "kwargs": {"région": "🙂"},
+    "timezone": "Asia/Tokyo",
+    "enabled": False,
+    "once": True,
+    "timeout": timedelta(days=1, microseconds=1),
+    "on_timeout": "tests.testapp.jobs.basic.complain",
+    "overlap": "replace",
+    "catch_up": "all",
+    "catch_up_window": timedelta(0),
+    "retries": 3,
+    "retry_delay": timedelta(minutes=1),
+    "priority": -2,
+    "group": "sales",
+    "jitter": timedelta(seconds=5),
+    "starts_at": datetime(2020, 10, 25, 1, 30, 0, 1, tzinfo=UTC),
+    "ends_at": datetime(2090, 1, 1, tzinfo=UTC),
+    "executor": "default",
+    "alert_emails": "a@example.com, b@example.com",
+}
+
+
+def snapshot():
+    edges = Dependency.objects.values_list("task__name", "prerequisite__name", "delay", "on_failure")
+    return {row["name"]: row for row in Task.objects.values(*FIELDS)}, set(edges)
+
+
+def wipe():
+    Dependency.objects.all().delete()
+    Task.objects.all().delete()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tasks.json"
+
+
+def write(path, *tasks, **header):
+    tasks = [{"schedule": "@daily", "action": ECHO, **task} for task in tasks]
+    path.write_text(json.dumps({"format": "django_sched", "version": 1, "tasks": tasks, **header}))
+    return path
+
+
+def test_export_then_import_loses_nothing(path):
+    assert EVERYTHING.keys() == FIELDS
+    full = api.add(**EVERYTHING)
+    passed = Task.objects.create(name="passed", schedule="@at 2020-01-01 09:00", action=ECHO)
+    api.add("@after", ECHO, name="a follower", after=[api.Wait(full, "90m", "skip"), passed])
+    Task.objects.create(name="broken", schedule="whenever", action="os.system", timezone="Mars", args={})
+    Task.objects.create(name="orphan", schedule="@after", action=ECHO, executor="gone")
+    before, text = snapshot(), sched("export").out
+    path.write_text(text)
+    wipe()
+
+    assert sched("import", "json", path, "--dry-run").code == 0
+    assert not Task.objects.exists()
+    assert "Broken: schedule" in sched("import", "json", path).out
+    assert snapshot() == before
+    assert sched("export").out == text
+    assert {outcome for outcome, _notes in imported("json", path)} == {"unchanged"}
+
+
+def test_an_import_updates_by_name_and_tells_the_scheduler(path):
+    first = api.add("@daily", ECHO, name="first", args=[1])
+    second = api.add("@daily", ECHO, name="second", after=first)
+    untouched = api.add("@daily", basic.nothing, name="untouched")
+    Command.objects.all().delete()
+    write(
+        path,
+        {"name": "first", "args": [True], "after": "untouched"},
+        {"name": "second", "schedule": "@hourly"},
+    )
+
+    assert imported("json", path) == [
+        ("updated", "Changed: args, after."),
+        ("updated", "Changed: schedule, after."),
+    ]
+
+    assert api.get_task(first).args[0] is True
+    assert api.get_task(first).restarted_at == first.restarted_at
+    assert api.get_task(second).restarted_at > second.restarted_at
+    assert list(Dependency.objects.values_list("task", "prerequisite")) == [(first.pk, untouched.pk)]
+    assert set(Command.objects.values_list("task_id", flat=True)) == {first.pk, second.pk}
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [
+        ({"schedule": "61 * * * *"}, "minute field"),
+        ({"action": "os.system"}, "ALLOWED_ACTIONS"),
+        ({"timout": "5m"}, 'Did you mean "timeout"?'),
+        ({"timeout": 5}, "has no unit"),
+        ({"retries": 1.5}, "cannot be stored"),
+        ({"starts_at": 5}, "cannot be stored"),
+        ({"args": [float("nan")]}, "cannot be stored"),
+        ({"args": ["\0"], "enabled": False}, "cannot be stored"),
+        ({"description": "\ud800"}, "cannot be stored"),
+        ({"overlap": "sometimes"}, "not a valid choice"),
+        ({"name": "x" * 201}, "at most 200"),
+        ({"name": "good"}, "Two entries"),
+        ({"name": None}, "It lacks: name"),
+        ({"after": ["nonesuch"]}, "neither in the file"),
+        ({"after": ["bad"]}, "cycle"),
+        ({"after": [{"task": "good", "on_failure": "panic"}]}, "not a valid choice"),
+    ],
+)
+def test_one_bad_task_stops_the_whole_import(path, task, cause):
+    result = sched("import", "json", write(path, {"name": "good"}, {"name": "bad", **task}))
+    assert (result.code, Task.objects.count()) == (2, 0)
+    assert cause in result.err
+
+
+def test_a_task_that_cannot_run_here_can_be_stored_on_request(path):
+    assert sched("import", "json", write(path, {"name": "x", "executor": "gone"}), "--allow-broken").code == 0
+    assert Task.objects.get().executor == "gone"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": "django_sched", "version": 2, "tasks": []}', 'version "2"'),
+        ('{"format": "django_sched", "version": 1, "tasks": [', "not JSON"),
+        ('{"format": "django_sched", "version": 1, "version": 2}', "two values"),
+        ('[{"model": "django_sched.task"}]', "not a file from `sched export`"),
+        ("[" * 100_000, "not JSON"),
+    ],
+    ids=["newer", "cut", "repeated key", "dumpdata", "deep"],
+)
+def test_a_file_of_another_kind_is_refused(path, text, cause):
+    path.write_text(text)
+    assert cause in sched("import", "json", path).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_export_that_windows_saved_reads_the_same(path, encoding):
+    api.add(**EVERYTHING)
+    path.write_text(sched("export").out, encoding, newline="\r\n")
+    assert imported("json", path) == [("unchanged", "")]
