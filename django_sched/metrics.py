@@ -81,7 +81,7 @@ def _schedulers(status: health.Health) -> Iterator[GaugeMetricFamily]:
 
 
 def _totals() -> Iterator[GaugeMetricFamily]:
-    enabled = dict(Task.objects.values_list("enabled").annotate(Count("*")))
+    enabled = dict(Task.objects.values_list("enabled").annotate(size=Count("*")))
     rows = [("enabled", enabled.get(True, 0)), ("paused", enabled.get(False, 0))]
     yield _family("tasks", "Tasks.", ["state"], rows)
     omitted = max(0, enabled.get(True, 0) - limits.METRIC_TASKS)

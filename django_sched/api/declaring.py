@@ -24,8 +24,8 @@ _notes: list[Note] = []
 
 def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T], T]:
     """Declare a task in a jobs module. The arguments are those of `add`; the function is left as it is."""
-    if callable(schedule):
-        raise TypeError('Give a schedule, as in @api.scheduled("0 2 * * *").')
+    if callable(schedule):  # a bare `@api.scheduled`, which the system check reports
+        return scheduled("")(schedule)
 
     def note(target: T) -> T:
         # The target is not asked for its module: touching a lazy Celery task would finalize its app.

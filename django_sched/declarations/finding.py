@@ -94,6 +94,8 @@ def _name(note: Note) -> str:
 
 
 def _values(name: str, note: Note) -> dict[str, Any]:
+    if not note.fields["schedule"]:
+        raise ValidationError(_('Give a schedule, as in @api.scheduled("0 2 * * *").'))
     task = Task()
     fill(task, {**note.fields, "name": name, "action": note.target})
     # An @at time is refused once it has passed, unless disabled. Code must not go bad by lying around.

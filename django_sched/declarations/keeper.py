@@ -18,6 +18,7 @@ from django.db import connections, reset_queries
 from django_sched import conf
 from django_sched.declarations.finding import Found, find
 from django_sched.declarations.storing import store
+from django_sched.engine.watchdog import Watchdog
 from django_sched.models import Node, Release, graph
 
 logger = logging.getLogger("django_sched")
@@ -59,17 +60,20 @@ class Keeper:
         self._thread.join(POLL)
 
     def _serve(self) -> None:
-        pause = 0.0
+        pause, watchdog = 0.0, Watchdog()
         while not self._closing.wait(pause):
             pause = min(POLL, self._lease / 4)
             try:
-                if (verdict := self._decide()) is not None:
+                with watchdog.watching():
+                    verdict = self._decide()
+                if verdict is not None:
                     self._tell(verdict)
                 elif not self._may_lead:
                     pause = EAGER_POLL
             except Exception as error:
                 self._recover(error)
             reset_queries()
+        watchdog.close()
         connections.close_all()
 
     def _decide(self) -> bool | None:

@@ -21,8 +21,15 @@ Stored = dict[str, Declaration]
 
 def store(found: Found) -> list[str]:
     """Returns a sentence for each thing that needs a person. If nothing has changed, nothing is written."""
-    if _is_stored(found, _read()):
-        return []
+    stored, problems = _read(), []
+    if not _is_stored(found, stored):
+        problems = _store_all(found)
+        stored = _read()
+    overridden = [each.task for each in stored.values() if not each.retired and each.overridden_fields()]
+    return problems + [problem for task in overridden for problem in _misfits(task)]
+
+
+def _store_all(found: Found) -> list[str]:
     problems = []
     with graph.editing():
         stored = _read()
@@ -33,7 +40,6 @@ def store(found: Found) -> list[str]:
                 with transaction.atomic(alias()):
                     if changed := _store(declared, stored):
                         stored[name.casefold()] = changed
-                        problems += _misfits(changed)
             except (ValidationError, IntegrityError, DataError) as error:
                 cause = " ".join(error.messages) if isinstance(error, ValidationError) else error
                 problems.append(_("%(name)s was not stored: %(cause)s") % {"name": name, "cause": cause})
@@ -153,10 +159,9 @@ def _write_edges(task: Task, edges: Iterable[dict[str, Any]]) -> None:
         announce(tasks=[task.pk])
 
 
-def _misfits(declaration: Declaration) -> list[str]:
+def _misfits(task: Task) -> list[str]:
     """What a person overrode may not suit the new code, such as an argument that it no longer takes."""
-    task = Task.objects.get(pk=declaration.task_id)
-    task.enabled, messages = False, []
+    messages = []
     try:
         task.clean_fields()
     except ValidationError as error:

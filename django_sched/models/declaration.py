@@ -1,6 +1,6 @@
 """What the code says about a task, kept beside the task so that a person's changes can be told apart."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -55,7 +55,7 @@ class Declaration(models.Model):
     def __str__(self) -> str:
         return str(self.defaults["name"])
 
-    def overridden_fields(self) -> list[str]:
+    def overridden_fields(self, existing: Container[int] | None = None) -> list[str]:
         """The task's fields that differ from the code's, and "after" if its prerequisites do."""
         values = values_of(self.task)
         if self.retired:
@@ -63,12 +63,14 @@ class Declaration(models.Model):
         names = [name for name, value in values.items() if value != self.defaults.get(name, value)]
         edges = edge_values(self.task.dependencies.all())
         # An edge that went with its deleted prerequisite was not overridden.
-        if edges != self.defaults["after"] and edges != self.possible_edges():
+        if edges != self.defaults["after"] and edges != self.possible_edges(existing):
             names.append("after")
         return names
 
-    def possible_edges(self) -> list[dict[str, Any]]:
-        """The declared edges whose prerequisites still exist."""
+    def possible_edges(self, existing: Container[int] | None = None) -> list[dict[str, Any]]:
+        """The declared edges whose prerequisites still exist. Passing the ids that do spares a query."""
         edges = self.defaults["after"]
-        ids = set(Task.objects.filter(pk__in=[edge["task"] for edge in edges]).values_list("pk", flat=True))
-        return [edge for edge in edges if edge["task"] in ids]
+        if existing is None:
+            tasks = Task.objects.filter(pk__in=[edge["task"] for edge in edges])
+            existing = set(tasks.values_list("pk", flat=True))
+        return [edge for edge in edges if edge["task"] in existing]

@@ -1,0 +1,77 @@
+"""Two versions of a project's declarations, in real schedulers side by side."""
+
+import os
+
+import pytest
+
+from django_sched import api
+from django_sched.models import Run
+from tests.declaring import ALLOWED, write_jobs
+from tests.waiting import wait_for
+
+OLD = """
+@api.scheduled("@daily", name="kept")
+def kept(): pass
+
+@api.scheduled("@every 100ms", name="dropped")
+def dropped(): pass
+"""
+NEW = """
+@api.scheduled("@hourly", name="kept")
+def kept(): pass
+
+@api.scheduled("@every 100ms", name="added")
+def added(): pass
+"""
+
+
+@pytest.fixture
+def start(runscheduler, process_env, tmp_path):
+    def start(source, *args):
+        folder = tmp_path / str(hash(source))
+        write_jobs(folder, source)
+        path = os.pathsep.join([str(folder), process_env["PYTHONPATH"]])
+        return runscheduler(
+            "--workers=1", *args, env={"PYTHONPATH": path}, ALLOWED_ACTIONS=ALLOWED, LEASE="3s"
+        )
+
+    return start
+
+
+def enabled():
+    return {task.name: task.schedule for task in api.list_tasks()}
+
+
+def runs_again(name):
+    completed = Run.objects.filter(task__name=name, state="completed")
+    before = completed.count()
+    return wait_for(lambda: completed.count() > before)
+
+
+def test_a_rolling_deploy_and_its_rollback(start):
+    old = start(OLD)
+    assert enabled() == {"kept": "@daily", "dropped": "@every 100ms"}
+
+    new = start(NEW)
+    assert enabled() == {"kept": "@hourly", "added": "@every 100ms"}
+    old.terminate()
+    assert old.wait(30) == 0
+    restarted = start(OLD)
+    assert "newer declarations" in restarted.log
+    assert runs_again("added")
+    assert enabled() == {"kept": "@hourly", "added": "@every 100ms"}
+
+    new.terminate()
+    assert runs_again("dropped")
+    assert enabled() == {"kept": "@daily", "dropped": "@every 100ms"}
+    assert not Run.objects.filter(state="failed").exists()
+
+
+def test_a_machine_that_cannot_import_its_jobs_does_not_take_over(start):
+    start(OLD)
+
+    broken = start(NEW + "import missing\n")
+
+    assert "No module named 'missing'" in broken.log
+    assert "ready: standing by" in broken.log
+    assert runs_again("dropped")

@@ -1,0 +1,192 @@
+import threading
+from datetime import UTC, datetime, timedelta
+from unittest import mock
+
+import pytest
+from django.core.mail import EmailMessage
+from django.db import OperationalError
+
+from django_sched import api, testing
+from django_sched.alerts import letters, mailer, streaks
+from django_sched.alerts.watch import Watch
+from django_sched.engine.records import Event
+from django_sched.models import Alert, Run, Task
+from django_sched.models.database import DatabaseTime, alias
+from tests.testapp.jobs import basic
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+@pytest.fixture(autouse=True)
+def admins(db, settings):
+    settings.ADMINS = ["ops@example.com"]
+
+
+@pytest.fixture
+def task():
+    return api.add("@manual", basic.fail, name="nightly")
+
+
+@pytest.fixture
+def subjects(mailoutbox):
+    """Delivers, and returns the subjects of the new mails."""
+
+    def subjects():
+        mailoutbox.clear()
+        mailer.deliver()
+        return [mail.subject.removeprefix("[Django] ") for mail in mailoutbox]
+
+    return subjects
+
+
+def note(*runs):
+    events = [Event(run.pk, run.task_id, run.task.name, run.state, run.reason, run.error) for run in runs]
+    return streaks.note(streaks.relevant(events))
+
+
+def add_run(task, state, reason=""):
+    at = START + timedelta(minutes=task.runs.count())
+    return task.runs.create(scheduled_for=at, state=state, reason=reason)
+
+
+def test_a_streak_is_mailed_once_and_so_is_its_end(task, subjects, mailoutbox):
+    note(testing.run(task))
+    assert subjects() == ['Task "nightly": failed']
+    assert mailoutbox[0].to == ["ops@example.com"]
+    assert "raise ValueError(message)\nValueError: boom" in mailoutbox[0].body
+
+    note(testing.run(task))
+    assert subjects() == []
+    note(add_run(task, "completed"))
+    assert subjects() == ['Task "nightly": recovered']
+    note(add_run(task, "completed"))
+    assert subjects() == []
+    assert not Alert.objects.exists()
+
+    note(testing.run(task))
+    assert subjects() == ['Task "nightly": failed']
+
+
+def test_a_failure_with_a_retry_left_and_a_cancel_are_not_mailed(task, subjects):
+    Task.objects.update(retries=1)
+    last = testing.run(task)
+
+    note(task.runs.get(attempt=1), add_run(task, "failed", "cancelled"), add_run(task, "skipped", "missed"))
+    assert subjects() == []
+    note(last)
+    assert subjects() == ['Task "nightly": failed']
+
+
+def test_events_that_arrive_together_keep_their_order(task, subjects):
+    note(add_run(task, "completed"), add_run(task, "failed", "error"), add_run(task, "completed"))
+    assert subjects() == ['Task "nightly": failed, then recovered']
+
+    note(add_run(task, "failed", "error"))
+    subjects()
+    note(add_run(task, "completed"), add_run(task, "failed", "timeout"))
+    assert subjects() == ['Task "nightly": failed']
+    assert Alert.objects.get().ongoing
+
+
+def test_three_skips_behind_one_run_are_mailed(task, subjects, mailoutbox):
+    add_run(task, "skipped", "overlap")
+    hung = add_run(task, "running")
+
+    mailed = []
+    for _ in range(4):
+        note(add_run(task, "skipped", "overlap"))
+        mailed.append(subjects())
+
+    assert mailed == [[], [], ['Task "nightly": stuck'], []]
+    hung.state = "completed"
+    hung.save()
+    note(hung)
+    assert subjects() == ['Task "nightly": recovered']
+
+
+def test_who_is_told(task, settings, mailoutbox):
+    settings.ADMINS = [("Ops", "ops@example.com")]
+    own = api.add("@manual", basic.fail, alert_emails="b@example.com; a@example.com")
+    note(testing.run(task), testing.run(own))
+    mailer.deliver()
+
+    assert sorted(mail.to for mail in mailoutbox) == [["a@example.com", "b@example.com"], ["ops@example.com"]]
+
+
+@pytest.mark.parametrize(("name", "value"), [("ADMINS", []), ("SCHED", {"ALERTS": False})])
+def test_nothing_is_stored_if_nobody_is_to_be_told(task, settings, name, value):
+    setattr(settings, name, value)
+
+    assert not note(testing.run(task))
+    assert not Alert.objects.exists()
+
+
+def test_a_name_stays_text_in_the_subject(task, mailoutbox):
+    Task.objects.update(name="é\r\nBcc: x@example.com\u2028=?utf-8?q?=0A?=")
+    note(testing.run(task))
+    mailer.deliver()
+
+    message = mailoutbox[0].message()
+    assert mailoutbox[0].subject == '[Django] Task "é  Bcc: x@example.com = ?utf-8?q?=0A?=": failed'
+    assert "Bcc" not in message
+
+
+def test_many_failures_make_one_mail(subjects, mailoutbox, monkeypatch):
+    monkeypatch.setattr(letters, "LISTED", 30)
+    tasks = api.add_many({"schedule": "@manual", "action": basic.fail, "name": f"t{n}"} for n in range(50))
+    Run.objects.bulk_create(Run(task=task, scheduled_for=START, state="failed") for task in tasks)
+    note(*Run.objects.select_related("task"))
+
+    assert subjects() == ["Scheduled tasks: 50 failed"]
+    assert mailoutbox[0].body.count('": failed') == 30
+    assert "And 20 more." in mailoutbox[0].body
+
+
+def test_an_alert_outlasts_a_mail_server_that_refuses_or_hangs(task, subjects, caplog, monkeypatch):
+    note(testing.run(task))
+    released = threading.Event()
+    with mock.patch.object(EmailMessage, "send", side_effect=ConnectionRefusedError):
+        mailer.deliver()
+    with (
+        mock.patch.object(EmailMessage, "send", lambda self: released.wait()),
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(mailer, "PATIENCE", 0.01)
+        mailer.deliver()
+    released.set()
+
+    assert "ConnectionRefusedError" in caplog.text
+    assert "no answer" in caplog.text
+    assert subjects() == ['Task "nightly": failed']
+
+
+def test_what_another_scheduler_is_sending_is_left_until_its_claim_ends(task, subjects):
+    note(testing.run(task))
+
+    Alert.objects.update(claim="theirs", claimed_until=DatabaseTime() + 60)
+    assert subjects() == []
+    Alert.objects.update(claimed_until=DatabaseTime() - 1)
+    assert subjects() == ['Task "nightly": failed']
+
+
+def test_a_burst_of_successes_costs_one_query(django_assert_num_queries):
+    watch = Watch(on_alert=pytest.fail)
+    with django_assert_num_queries(1, using=alias()), mock.patch("django_sched.alerts.watch.INTERVAL", 3600):
+        for pk in range(3_000):
+            watch.add([Event(pk, pk, "name", "running"), Event(pk, pk, "name", "completed")])
+        watch.flush()
+
+
+def test_events_wait_for_a_database_that_is_away():
+    woken, event = mock.Mock(), Event(1, 1, "name", "failed", "error")
+    watch = Watch(woken)
+    with (
+        mock.patch.object(streaks, "note", side_effect=[OperationalError, True]) as noted,
+        mock.patch("django_sched.alerts.watch.connections"),
+    ):
+        watch.add([event])
+        watch.flush()
+        watch.flush()
+
+    assert noted.call_args_list == [mock.call([event])] * 2
+    woken.assert_called_once()
