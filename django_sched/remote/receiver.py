@@ -37,7 +37,10 @@ def receive(run_id: int) -> None:
     try:
         receiver.handle(run_id)
     except BaseException:
-        receiver.close()
+        try:
+            receiver.close()
+        except BaseException:  # a Celery worker that is shutting down raises its soft time limit twice
+            receiver.close()
         raise
     _idle.append(receiver)
 
@@ -67,9 +70,10 @@ class Receiver:
     def close(self) -> None:
         """Stop the job, if there is one, as interrupted."""
         self._orders.stop(0)
-        self._thread.shutdown()
+        self._thread.submit(connections.close_all).result()  # after the run, as there is one thread
         self._owner.pool.close()
         self._orders.bell.close()
+        self._thread.shutdown(wait=False)
 
     def _own(self, run_id: int) -> None:
         reporter = Reporter()

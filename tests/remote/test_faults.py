@@ -1,0 +1,143 @@
+"""Messages that come twice or never, and workers, schedulers and brokers that die."""
+
+import base64
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from billiard.pool import SIG_SOFT_TIMEOUT
+
+from django_sched import api
+from django_sched.models import Run
+from tests.remote.gates import Gate
+from tests.testapp.jobs import basic
+from tests.waiting import ended, wait_for
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def queued(redis):
+    """The arguments of each message in the private queue, oldest first."""
+    bodies = (json.loads(message)["body"] for message in reversed(redis.lrange("private", 0, -1)))
+    return [json.loads(base64.b64decode(body))[:2] for body in bodies]
+
+
+def test_a_redelivered_message_starts_nothing(runscheduler, workers, redis, tmp_path):
+    runscheduler()
+    gate = Gate(tmp_path / "go", "private")
+    message = wait_for(lambda: redis.lindex("private", 0))
+    assert queued(redis)[0] == [[gate.run.pk], {}]
+    worker, done = workers.started[1], f"[{json.loads(message)['headers']['id']}] succeeded"
+
+    redis.lpush("threads", message)
+    gate.wait_until_started()
+    redis.lpush("threads", message)
+    wait_for(lambda: worker.log().count(done) == 1)
+    run = ended(gate.open().run)
+    redis.lpush("threads", message)
+    wait_for(lambda: worker.log().count(done) == 3)
+
+    assert len(gate.starts) == 1
+    assert (run.state, run.finished_at) == ("completed", ended(run).finished_at)
+
+
+def test_lost_messages_are_sent_again_without_flooding_a_queue(runscheduler, private, redis):
+    task = api.add("@manual", basic.nothing, executor="private", overlap="allow")
+    runs = [api.run_now(task).pk for _ in range(20)]
+    runscheduler()
+
+    wait_for(lambda: redis.llen("private") > 20)
+    assert [run_id for [run_id], _ in queued(redis)] == [*runs, runs[-1]]
+
+    redis.delete("private")
+    private.celery("solo", "private", "--pool=solo")
+    wait_for(lambda: task.runs.filter(state="completed").count() == 20, timeout=60)
+
+
+def test_runs_wait_for_a_broker_that_is_down_and_nothing_else_does(runscheduler, workers, broker):
+    scheduler = runscheduler()
+    remote = api.add("@manual", basic.nothing, executor="celery", overlap="allow")
+    others = [api.add("@manual", basic.nothing, executor=name) for name in ("default", "tasks")]
+    assert ended(api.run_now(remote)).state == "completed"
+
+    broker.crash()
+    try:
+        waiting = api.run_now(remote)
+        wait_for(lambda: "Executor 'celery' cannot take runs" in scheduler.log)
+        assert [ended(api.run_now(task)).state for task in others] == ["completed"] * 2
+        assert Run.objects.get(pk=waiting.pk).state == "pending"
+    finally:
+        broker.start()
+
+    assert ended(waiting, timeout=60).state == "completed"
+    assert scheduler.log.count("cannot take runs") == scheduler.log.count("takes runs again") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_the_next_leader_sends_what_a_frozen_broker_held_up(runscheduler, workers, broker, number):
+    first = runscheduler()
+    task = api.add("@manual", basic.nothing, executor="prefork")
+
+    broker.process.send_signal(signal.SIGSTOP)
+    try:
+        run = api.run_now(task)
+        wait_for(task.runs.filter(sent_at__isnull=False).exists)
+        first.send_signal(number)
+        assert first.wait(8) == (0 if number == signal.SIGTERM else -number)  # before any socket times out
+    finally:
+        broker.process.send_signal(signal.SIGCONT)
+    runscheduler()
+
+    assert ended(run, timeout=60).state == "completed"
+
+
+def test_a_killed_worker_takes_its_job_with_it(runscheduler, workers, private, tmp_path):
+    whole = [private.celery("main", "private", "--concurrency=1"), private.tasks("db", "other")]
+    runscheduler()
+    child = Gate(tmp_path / "child", "prefork", retries=1, retry_delay="10ms")
+    gates = [child, Gate(tmp_path / "main", "private"), Gate(tmp_path / "db", "private tasks")]
+    jobs = [gate.wait_until_started() for gate in gates]
+
+    [prefork_child] = psutil.Process(workers.started[0].pid).children()
+    for process in (prefork_child, *whole):
+        os.kill(process.pid, signal.SIGKILL)
+
+    wait_for(lambda: all(map(is_gone, jobs)))
+    assert [ended(gate.run).reason for gate in gates] == ["lost"] * 3
+    child.open()
+    wait_for(child.task.runs.filter(attempt=2, state="completed").exists)
+
+
+def test_a_stopping_worker_finishes_its_job(runscheduler, private, tmp_path):
+    celery, database = private.celery("main", "private", "--concurrency=1"), private.tasks("db", "other")
+    runscheduler()
+    gates = [Gate(tmp_path / "main", "private"), Gate(tmp_path / "db", "private tasks")]
+    jobs = [gate.wait_until_started() for gate in gates]
+
+    for process in (celery, database):
+        process.terminate()
+    wait_for(lambda: "Warm shutdown" in celery.log() and "shutting down gracefully" in database.log())
+
+    assert [ended(gate.open().run).state for gate in gates] == ["completed"] * 2
+    assert (celery.wait(30), database.wait(30)) == (0, 0)
+    wait_for(lambda: all(map(is_gone, jobs)))
+
+
+def test_celerys_soft_time_limit_interrupts_the_job(runscheduler, workers, tmp_path):
+    runscheduler()
+    gate = Gate(tmp_path / "go", "prefork")
+    job = gate.wait_until_started()
+
+    [child] = psutil.Process(workers.started[0].pid).children()
+    child.send_signal(SIG_SOFT_TIMEOUT)
+
+    assert ended(gate.run).reason == "interrupted"
+    assert is_gone(job)
+    assert ended(api.run_now(gate.open().task)).state == "completed"
