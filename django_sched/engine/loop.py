@@ -10,6 +10,7 @@ from django.db import connections, reset_queries
 
 from django_sched import conf
 from django_sched.alerts.mailer import Mailer
+from django_sched.engine.courtesy import Courtesy
 from django_sched.engine.owner import Owner
 from django_sched.engine.planner import Planner
 from django_sched.engine.pruning import Pruner
@@ -17,6 +18,7 @@ from django_sched.engine.records import Plan
 from django_sched.engine.reporter import Reporter
 from django_sched.engine.store import Stale
 from django_sched.engine.wakeup import Bell, Wakeup
+from django_sched.engine.watchdog import Watchdog
 from django_sched.models.database import utcnow, writing
 from django_sched.remote.sender import Sender
 
@@ -60,6 +62,8 @@ class Loop:
         self.reporter = Reporter(self.mailer.wake)
         self.sender = Sender(self.reporter.report)
         self.pruner = Pruner()
+        self.watchdog = Watchdog()
+        self.courtesy = Courtesy(self.store.sql)
         self.planner: Planner | None = None
         """Present while this process holds the lease."""
         self.lease = conf.get().lease
@@ -72,7 +76,8 @@ class Loop:
             self.owner.pool.start()
             while not self._finished():
                 try:
-                    self._turn(edited=self._wait() if self._connected_since else self._connect())
+                    with self.watchdog.watching():
+                        self._turn(edited=self._wait() if self._connected_since else self._connect())
                 except Stale:
                     self._forget()
                 except Exception as error:
@@ -85,7 +90,7 @@ class Loop:
         sweep = clock >= self._next_sweep()
         beat = sweep or clock >= self._next_beat()
         plan, acquired = Plan(), False
-        with writing(self.store.sql.connection.alias):
+        with self.courtesy.holding(), writing(self.store.sql.connection.alias):
             self.store.lease.limit_transaction()
             may_lead = self.orders.may_lead
             if self.orders.stopping or (self.planner and not may_lead):
@@ -170,6 +175,7 @@ class Loop:
     def _connect(self) -> bool:
         self.store.lease.limit_session()
         self.wakeup.listen()
+        self.owner.in_doubt = True
         self._connected_since = time.monotonic()
         self._last_sweep = -math.inf
         return True
@@ -221,9 +227,10 @@ class Loop:
         self.owner.pool.close()
         self.pruner.close()
         if self._connected_since:
-            with suppress(DatabaseError):
+            with suppress(DatabaseError), self.watchdog.watching():
                 self.store.lease.release()
                 self.store.lease.leave()
+        self.watchdog.close()
         self._disconnect()
         connections.close_all()
         self.reporter.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from django.db import DatabaseError, DataError
+from django.utils.translation import gettext as _
 
 from django_sched.engine import outcomes
 from django_sched.engine.outcomes import Recorded
@@ -28,6 +29,8 @@ class Owner:
         self.store = Store(self.name)
         self.pool = Pool(workers, notify)
         self.workers = workers
+        self.in_doubt = False
+        """Set on a new connection, which may lead to a replica that lacks our last commits."""
         self._running: set[int] = set()
         self._unwritten: list[Outcome] = []
         self._given_up: set[int] = set()
@@ -73,7 +76,16 @@ class Owner:
                 self._unwritten = [_in_ascii(outcome) for outcome in self._unwritten]
             raise
         self._given_up = set(recorded.given_up)
+        if self.in_doubt:
+            recorded = recorded._replace(runs=[*recorded.runs, *self._lose_forgotten(now)])
         return recorded
+
+    def _lose_forgotten(self, now: datetime) -> list[int]:
+        """Nobody else would end them, for as long as this process is heard."""
+        held = self._running | {job.run_id for job in self._unconfirmed}
+        error = _("The job ended, but the database has lost the record of how.")
+        lost = self.store.runs.lose_own(held, error, now)
+        return lost + outcomes.write_retries(self.store, lost, now)
 
     def look_after(self, *, show: bool) -> None:
         """Stop the jobs that were cancelled or given up, and with `show`, store the others' output so far."""
@@ -90,6 +102,7 @@ class Owner:
 
     def committed(self) -> list[Event]:
         """Start what was claimed. Returns what has ended and started."""
+        self.in_doubt = False
         jobs, self._unconfirmed = self._unconfirmed, []
         written, self._unwritten = self._unwritten, []
         for job in jobs:

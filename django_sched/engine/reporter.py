@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from django.db import Error as DatabaseError
 from django.db import close_old_connections, connections
 
 from django_sched import signals
@@ -96,7 +97,12 @@ def _cut(text: str) -> str:
 
 
 def _send_signals(events: list[Event]) -> None:
-    runs = Run.objects.select_related("task").in_bulk({event.run_id for event in events})
+    stored, run_ids = Run.objects.select_related("task"), {event.run_id for event in events}
+    try:
+        runs = stored.in_bulk(run_ids)
+    except DatabaseError:  # this connection may have died long ago; the loop's has just committed
+        close_old_connections()
+        runs = stored.in_bulk(run_ids)
     for event in events:
         if run := runs.get(event.run_id):
             if event.state == State.RUNNING:

@@ -24,7 +24,8 @@ class LeaseStore:
         if self.sql.vendor == "postgresql":
             ms = int(self.seconds * 800)
             self.sql.execute(
-                f"SET LOCAL lock_timeout = {ms}; SET LOCAL idle_in_transaction_session_timeout = {ms}"
+                f"SET LOCAL lock_timeout = {ms}; SET LOCAL idle_in_transaction_session_timeout = {ms};"
+                f" SET LOCAL tcp_user_timeout = {ms}"  # sending to a dead machine is not idling
             )
 
     def renew(self) -> bool:

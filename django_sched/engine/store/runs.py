@@ -16,6 +16,9 @@ from django_sched.states import RETRYABLE, State
 PENDING = "started_at IS NULL AND t.finished_at IS NULL"
 RUNNING_HERE = "t.owner = %s AND t.finished_at IS NULL"
 MAY_START = f"{PENDING} AND (SELECT enabled OR t.by_hand FROM {{task}} WHERE id = t.task_id)"
+# An ended run whose state someone has set back matches no write, and would make every turn stale.
+SOUND = """(r.state NOT IN ('pending', 'running')
+    OR r.finished_at IS NULL AND (r.state = 'running' OR r.started_at IS NULL))"""
 
 ROW = """r.task_id, UTC(r.scheduled_for), r."trigger", r.attempt, r.state, UTC(r.due_at), r.by_hand,
     r.ignore_prerequisites, r.sent_at IS NOT NULL, r.id"""
@@ -34,14 +37,12 @@ class RunStore:
         self.sql, self.owner = sql, owner
 
     def read(self, run_ids: Iterable[int]) -> list[RunRow]:
-        return [
-            _run_row(row)
-            for row in self.sql.select(f"SELECT {ROW} FROM {{run}} r WHERE id IN ({{ids}})", ids=run_ids)
-        ]
+        statement = f"SELECT {ROW} FROM {{run}} r WHERE id IN ({{ids}}) AND {SOUND}"
+        return [_run_row(row) for row in self.sql.select(statement, ids=run_ids)]
 
     def unended(self, task_ids: Collection[int] | None = None) -> list[RunRow]:
         """Of these tasks, or of all."""
-        statement = f"SELECT {ROW} FROM {{run}} r WHERE state IN ('pending', 'running')"
+        statement = f"SELECT {ROW} FROM {{run}} r WHERE state IN ('pending', 'running') AND {SOUND}"
         if task_ids is not None:
             statement += " AND task_id IN ({ids})"
         return [_run_row(row) for row in self.sql.select(statement, ids=task_ids)]
@@ -155,8 +156,19 @@ class RunStore:
     def lose(self, silence: float, error: str, now: datetime) -> list[int]:
         """End the runs whose owner has been silent this many seconds."""
         silent = "owner <> %s AND owner NOT IN (SELECT id FROM {node} WHERE seen > {now} - %s)"
-        params = [self.owner, silence]
-        ids = self.sql.column(f"SELECT id FROM {{run}} WHERE state = 'running' AND {silent}", params)
+        return self._lose(self._running(silent, self.owner, silence), error, now)
+
+    def lose_own(self, held: Collection[int], error: str, now: datetime) -> list[int]:
+        """End the runs that are stored as running in this process, except those that it holds."""
+        return self._lose(
+            [pk for pk in self._running("owner = %s", self.owner) if pk not in held], error, now
+        )
+
+    def _running(self, where: str, *params: object) -> list[int]:
+        statement = f"SELECT id FROM {{run}} WHERE state = 'running' AND finished_at IS NULL AND {where}"
+        return self.sql.column(statement, params)
+
+    def _lose(self, ids: list[int], error: str, now: datetime) -> list[int]:
         statement = """UPDATE {run} SET state = 'failed', reason = 'lost', error = %s, finished_at = %s
             WHERE id IN ({ids}) AND finished_at IS NULL"""
         _expect(len(ids), self.sql.execute(statement, [error, now], ids))

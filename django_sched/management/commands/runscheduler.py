@@ -1,6 +1,7 @@
 import logging
 import signal
 from argparse import ArgumentParser
+from concurrent.futures import wait
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -37,6 +38,9 @@ class Command(BaseCommand):
         signal.signal(signal.SIGTERM, stop)
         if reload:
             reloading.run(scheduler, lambda: signals_seen > 0, options["pythonpath"])
+        # The kernel may give a signal to another thread, and its handler then waits until this one wakes.
+        while not wait([scheduler.stopped], timeout=0.25).done:
+            pass
         if error := scheduler.stopped.exception():
             raise CommandError(f"The scheduler could not run: {error}") from error
 

@@ -1,0 +1,55 @@
+"""These tests start their own database servers, whatever DATABASE_URL says. Pick one with `-k mariadb`."""
+
+from contextlib import ExitStack
+
+import environ
+import pytest
+from django.core.management import call_command
+from django.db import connections
+
+from django_sched.executors.launcher import _adopt_orphans
+from django_sched.models.database import alias
+from tests.faults.site import Site
+from tests.servers import SERVERS
+
+
+def on(*databases):
+    return pytest.mark.parametrize("site", databases, indirect=True)
+
+
+on_servers = on("postgresql", "mariadb")
+everywhere = on("sqlite", "postgresql", "mariadb")
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Each is started when a test first needs it."""
+    _adopt_orphans()
+    started = {}
+    with ExitStack() as stack:
+        yield lambda name: started.get(name) or started.setdefault(name, stack.enter_context(SERVERS[name]()))
+
+
+@pytest.fixture
+def site(request, servers, tmp_path, django_db_blocker):
+    """While the test lasts, this process's models use the site's database too."""
+    server = None if request.param == "sqlite" else servers(request.param)
+    url = server.url if server else f"sqlite:///{tmp_path}/db.sqlite3"
+    name, site = alias(), Site(url, server, tmp_path)
+    usual = connections[name], connections.settings[name]
+    config = environ.Env.db_url_config(url)
+    connections.settings[name] = connections.configure_settings({"default": config})["default"]
+    del connections[name]
+    with django_db_blocker.unblock():
+        try:
+            if server:
+                server.start()
+            call_command("migrate", database=name, verbosity=0)
+            call_command("flush", database=name, verbosity=0, interactive=False)
+            yield site
+        finally:
+            connections[name].close()
+            connections[name], connections.settings[name] = usual
+            for process in site.schedulers[-4:]:
+                print(process.pid, process.log[-2_000:])
+            site.close()

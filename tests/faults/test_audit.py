@@ -1,0 +1,40 @@
+"""The audit finds each kind of violation in a history that is made to have it."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from django_sched.models import Run, Task
+from tests.faults.audit import Audit
+from tests.testapp.jobs.journal import Entry
+
+SECOND = timedelta(seconds=1)
+AT = datetime(2027, 1, 1, tzinfo=UTC)
+IN_TURN = "start 1, end 1, start 2, end 2"
+
+
+@pytest.mark.parametrize(
+    ("found", "journal", "second_run"),
+    [
+        (set(), IN_TURN, {}),
+        ({"doubled"}, f"{IN_TURN}, start 2, end 2", {}),
+        ({"misreported"}, "start 1, end 1", {}),
+        ({"misreported"}, IN_TURN, {"state": "skipped", "reason": "overlap"}),
+        ({"unaccounted"}, IN_TURN, {"scheduled_for": AT + 2 * SECOND}),
+        ({"unaccounted"}, IN_TURN, {"by_hand": True}),
+        ({"misretried"}, IN_TURN, {"state": "failed", "reason": "lost"}),
+        ({"stuck"}, IN_TURN, {"state": "running"}),
+        ({"overlapped"}, "start 1, start 2, end 1, end 2", {}),
+        ({"premature"}, "start 2, end 2, start 1, end 1", {"used": [1]}),
+    ],
+)
+def test_the_audit(db, found, journal, second_run):
+    task = Task.objects.create(
+        schedule="@every 1s", starts_at=AT, ends_at=AT + SECOND, retries=1, action="a.b"
+    )
+    for pk, fields in [(1, {"scheduled_for": AT}), (2, {"scheduled_for": AT + SECOND} | second_run)]:
+        Run.objects.create(pk=pk, task=task, started_at=AT, **{"state": "completed"} | fields)
+
+    entries = [Entry(event, int(pk), pk, 0) for event, pk in map(str.split, journal.split(","))]
+
+    assert set(Audit(entries).violations()) == found

@@ -1,0 +1,14 @@
+"""Settings for a scheduler that never finds out that it has lost the lease."""
+
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+from tests.settings import *  # noqa: F403
+
+
+@receiver(connection_created)
+def remove_the_fence(**kwargs):
+    from django_sched.engine.store.lease import LeaseStore
+
+    if (renew := LeaseStore.renew).__name__ == "renew":
+        LeaseStore.renew = lambda self: renew(self) or True
