@@ -21,3 +21,4 @@ LISTED_RUNS = 100_000
 IMPORT_BYTES = 256 * 1024 * 1024
 CRONTAB_LINE = 10_000
 CRONTAB_VARIABLES = 200
+RUN_SELECTED = 1_000  # tasks run, or runs cancelled, by one action in the admin

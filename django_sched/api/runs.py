@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import nullcontext
 from datetime import datetime
 from graphlib import TopologicalSorter
 from itertools import islice, takewhile
@@ -158,7 +159,7 @@ def backfill(
 
     With `downstream`, also for the `@after` tasks that follow. With `dry_run`, the runs are not saved.
     """
-    with graph.editing():
+    with nullcontext() if dry_run else graph.editing():
         task = get_task(task)
         if not task.enabled:
             raise ValidationError(_("%s is paused. Resume it to backfill.") % task.name)
