@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.utils import unquote
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import connections, models, transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST, require_safe
 
-from django_sched.models import graph
+from django_sched.display import Links
+from django_sched.models import Run, Task, graph
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -45,9 +46,9 @@ class SchedAdmin(ModelAdmin):
     show_full_result_count = False
     list_per_page = 50
 
-    class Media:
-        css = {"all": ["django_sched/admin.css", "django_sched/charts.css"]}
-        js = ["django_sched/live.js", "django_sched/keyboard.js"]
+    @property
+    def links(self) -> Links:
+        return Links(self.admin_site.name)
 
     def own_urls(self) -> list[URLPattern]:
         return []
@@ -105,15 +106,20 @@ class SchedAdmin(ModelAdmin):
         entries: Any = LogEntry.objects
         entries.log_actions(request.user.pk, list(objects), CHANGE, what)
 
-    def url(self, name: str, *args: Any) -> str:
-        return reverse(f"admin:django_sched_{name}", args=args, current_app=self.admin_site.name)
+    def show_task(self, task: Task) -> HttpResponse:
+        return HttpResponseRedirect(self.links.task_url(task.pk))
 
-    def redirect(self, name: str, *args: Any) -> HttpResponse:
-        return HttpResponseRedirect(self.url(name, *args))
+    def show_run(self, request: HttpRequest, run: Run) -> HttpResponse:
+        if self.admin_site.get_model_admin(Run).has_view_permission(request, run):
+            return HttpResponseRedirect(self.links.run_url(run.pk))
+        return self.show_task(run.task)
+
+    def refuse(self, request: HttpRequest, error: ValidationError) -> None:
+        self.message_user(request, " ".join(error.messages), messages.ERROR)
 
     def render(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        shared = {**self.admin_site.each_context(request), "opts": self.opts}
         return TemplateResponse(request, f"django_sched/admin/{template}.html", shared | context)
 
 

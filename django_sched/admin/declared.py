@@ -1,0 +1,63 @@
+"""Tasks that are declared in code, and how they differ from it."""
+
+import json
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from django.db.models import prefetch_related_objects
+from django.utils.translation import gettext as _
+
+from django_sched.models import Declaration, Task
+from django_sched.models.declaration import edge_values, values_of
+from django_sched.states import OnFailure
+
+
+class Override(NamedTuple):
+    label: str
+    in_code: str
+    here: str
+
+
+class Declared(NamedTuple):
+    module: str
+    retired: bool
+    overrides: list[Override]
+
+
+def declared(tasks: Collection[Task]) -> dict[int, Declared]:
+    by_id = {task.pk: task for task in tasks}
+    declarations = list(Declaration.objects.filter(pk__in=by_id))
+    for declaration in declarations:
+        declaration.task = by_id[declaration.pk]
+    prefetch_related_objects([each.task for each in declarations], "dependencies")
+    others = {edge["task"] for each in declarations for edge in each.defaults["after"]}
+    others |= {edge.prerequisite_id for each in declarations for edge in each.task.dependencies.all()}
+    names = dict(Task.objects.filter(pk__in=others).values_list("pk", "name"))
+    return {each.pk: Declared(each.module, each.retired, _overrides(each, names)) for each in declarations}
+
+
+def _overrides(declaration: Declaration, names: dict[int, str]) -> list[Override]:
+    task, code, found = declaration.task, declaration.defaults, []
+    for name in declaration.overridden_fields(existing=names):
+        if name == "after":
+            sides = (code[name], edge_values(task.dependencies.all()))
+            found.append(Override(_("prerequisites"), *(_edges(side, names) for side in sides)))
+        else:
+            field: Any = Task._meta.get_field(name)
+            found.append(Override(str(field.verbose_name), _value(code[name]), _value(values_of(task)[name])))
+    return found
+
+
+def _value(value: Any) -> str:
+    if value in (None, ""):
+        return _("(blank)")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _edges(edges: list[dict[str, Any]], names: dict[int, str]) -> str:
+    def words(edge: dict[str, Any]) -> str:
+        terms = [edge["delay"], _("run anyway") if edge["on_failure"] == OnFailure.SKIP else None]
+        details = ", ".join(filter(None, terms))
+        return f"{names[edge['task']]} ({details})" if details else names[edge["task"]]
+
+    return "; ".join(words(edge) for edge in edges if edge["task"] in names) or _("(none)")

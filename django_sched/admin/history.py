@@ -1,0 +1,62 @@
+"""Reading a few runs out of millions: always down an index, and never their large columns."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from statistics import median
+from typing import Any
+
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+
+from django_sched.models import Run, Task
+from django_sched.states import State
+
+NEWEST_FIRST = ("-scheduled_for", "-attempt")
+LIGHT = ("task", "scheduled_for", "attempt", "state", "reason", "started_at", "finished_at", "duration")
+ENDED = Q(state__in=[State.COMPLETED, State.FAILED])
+NOT_SKIPPED = ~Q(state=State.SKIPPED)
+
+
+def light(*also: str) -> QuerySet[Run]:
+    return Run.objects.only(*LIGHT, *also)
+
+
+def named(*also: str) -> QuerySet[Run]:
+    return light("task__name", *also).select_related("task")
+
+
+def latest(column: str, which: Q | None = None, skip: int = 0) -> Subquery:
+    """For a queryset of tasks: this column of each one's latest run."""
+    runs = Run.objects.filter(which or Q(), task=OuterRef("pk")).order_by(*NEWEST_FIRST)
+    return Subquery(runs.values(column)[skip : skip + 1])
+
+
+def of_each(task_ids: Collection[int], *values: Any) -> dict[int, list[Any]]:
+    return {pk: rest for pk, *rest in Task.objects.filter(pk__in=task_ids).values_list("pk", *values)}
+
+
+def recent(
+    task_ids: Collection[int], size: int, which: Q | None = None, since: datetime | None = None
+) -> defaultdict[int, list[Run]]:
+    """The last `size` runs of each task, oldest first, in two queries."""
+    which = (which or Q()) & (Q(scheduled_for__gte=since) if since else Q())
+    ranges = Q(pk=None)
+    for pk, [first] in of_each(task_ids, latest("scheduled_for", which, skip=size - 1)).items():
+        ranges |= Q(task=pk, scheduled_for__gte=first or since) if first or since else Q(task=pk)
+    found = defaultdict[int, list[Run]](list)
+    for run in light().filter(which, ranges).order_by("task", "scheduled_for", "attempt"):
+        found[run.task_id].append(run)
+    for runs in found.values():
+        del runs[:-size]
+    return found
+
+
+def usual_durations(task_ids: Collection[int]) -> dict[int, timedelta]:
+    """The median of each task's last few successes."""
+    found = recent(task_ids, 9, Q(state=State.COMPLETED, duration__isnull=False))
+    return {
+        pk: timedelta(
+            seconds=median(run.duration.total_seconds() for run in runs if run.duration is not None)
+        )
+        for pk, runs in found.items()
+    }

@@ -1,0 +1,128 @@
+"""The tasks that are connected to one task, the runs of one occurrence, and what a pause does to them."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from django.db.models import OuterRef, Q, Subquery
+
+from django_sched import schedules
+from django_sched.admin import history
+from django_sched.models import Dependency, Run, Task
+from django_sched.models.database import batched
+from django_sched.states import OnFailure
+
+MOST_NODES = 80
+
+
+class Edge(NamedTuple):
+    prerequisite: int
+    task: int
+    on_failure: str
+
+
+def all_edges() -> list[Edge]:
+    """One narrow query, where a walk would take one for each level of a pipeline."""
+    return list(map(Edge._make, Dependency.objects.values_list("prerequisite", "task", "on_failure")))
+
+
+def reach(starts: Iterable[int], steps: Iterable[tuple[int, int]]) -> list[int]:
+    """The starts and whatever the steps lead to from them, nearest first."""
+    following = defaultdict(list)
+    for here, there in steps:
+        following[here].append(there)
+    found = dict.fromkeys(starts)
+    queue = deque(found)
+    while queue:
+        for there in following[queue.popleft()]:
+            if there not in found:
+                found[there] = None
+                queue.append(there)
+    return list(found)
+
+
+class Pipeline:
+    """Everything connected to a task. Of a large one, only the nearest tasks are `shown`."""
+
+    def __init__(self, focus: int, edges: Collection[Edge]) -> None:
+        down = sorted(edge[:2] for edge in edges)
+        up = [(task, prerequisite) for prerequisite, task in down]
+        everyone = reach([focus], up + down)
+        self.focus, self.size, self.shown = focus, len(everyone), set(islice(everyone, MOST_NODES))
+        self.downstream = [pk for pk in reach([focus], down)[1:] if pk in self.shown]
+        self.edges = sorted(
+            edge for edge in edges if edge.task in self.shown and edge.prerequisite in self.shown
+        )
+        self.cut = defaultdict[int, int](int)
+        """How many of a shown task's neighbours are left out."""
+        for here, there in up + down:
+            if here in self.shown and there not in self.shown:
+                self.cut[here] += 1
+
+    @classmethod
+    def of(cls, task_id: int) -> "Pipeline | None":
+        if Dependency.objects.filter(Q(task=task_id) | Q(prerequisite=task_id)).exists():
+            return cls(task_id, all_edges())
+        return None
+
+    def occurrence(self, run: Run) -> dict[int, Run]:
+        """By task, the runs that belong with this one: those it used, and those that used it."""
+        at = run.scheduled_for
+        since = Run.objects.filter(task=OuterRef("pk"), scheduled_for__gte=at)
+        nearest = history.of_each(
+            self.shown,
+            history.latest("pk", Q(scheduled_for__lte=at)),
+            Subquery(since.order_by("scheduled_for", "-attempt").values("pk")[:1]),
+        )
+        ids = {pk for two in nearest.values() for pk in two} | {*(run.used or ())}
+        runs = {each.pk: each for each in history.light("used").filter(pk__in=ids)}
+        chosen = {task: runs[before] for task, (before, _after) in nearest.items() if before in runs}
+        for task in self.downstream:
+            chosen.pop(task, None)
+        chosen |= {runs[pk].task_id: runs[pk] for pk in run.used or () if pk in runs} | {run.task_id: run}
+        causes = {run.pk}
+        for task in self.downstream:
+            later = runs.get(nearest.get(task, (0, 0))[1])
+            if later and (later.scheduled_for == at or causes.intersection(later.used or ())):
+                chosen[task] = later
+                causes.add(later.pk)
+        return chosen
+
+
+class Impact(NamedTuple):
+    failing: list[Task]
+    idle: list[Task]
+    """`@after` tasks that get no more occurrences."""
+
+    def __bool__(self) -> bool:
+        return bool(self.failing or self.idle)
+
+
+def consequences(
+    paused: Collection[int], edges: Iterable[Edge], is_after: Mapping[int, bool]
+) -> tuple[set[int], set[int]]:
+    """Which of the enabled tasks in `is_after` will fail, and which will fall idle."""
+    edges = [edge for edge in edges if edge.task in is_after and edge.task not in paused]
+    silent = set(reach(paused, (edge[:2] for edge in edges if is_after[edge.task])))
+    edges = [edge for edge in edges if edge.task not in silent]
+    first = {edge.task for edge in edges if edge.prerequisite in paused}
+    failing = reach(first, (edge[:2] for edge in edges if edge.on_failure == OnFailure.STOP))
+    return set(failing), silent - set(paused)
+
+
+def impact_of_pausing(task_ids: Collection[int]) -> Impact:
+    edges = all_edges()
+    finished = Q(cursor__done=True) | Q(
+        schedule__istartswith="@at", cursor__isnull=False, cursor__next_at=None
+    )
+    paused = set(task_ids) - set(Task.objects.filter(finished).values_list("pk", flat=True))
+    tasks = {
+        task.pk: task
+        for ids in batched(set(reach(paused, (edge[:2] for edge in edges))) - set(task_ids))
+        for task in Task.objects.filter(pk__in=ids, enabled=True).only("name", "schedule")
+    }
+    groups = consequences(
+        paused, edges, {pk: schedules.is_after(task.schedule) for pk, task in tasks.items()}
+    )
+    return Impact(*(sorted((tasks[pk] for pk in group), key=lambda task: task.name) for group in groups))

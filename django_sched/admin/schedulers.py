@@ -1,0 +1,35 @@
+"""Who leads, who stands by, and how busy they are."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.translation import gettext as _
+
+from django_sched import conf, health
+from django_sched.admin.base import ReadOnlyAdmin, require
+
+
+def role(node: Any) -> tuple[str, str]:
+    """The kind of badge and its words."""
+    if node.silence > conf.get().lease.total_seconds():
+        return "failed", _("Silent")
+    if node.remote:
+        return "running", _("Executor's worker")
+    if node.stopping:
+        return "paused", _("Stopping")
+    return ("completed", _("Leading")) if node.leads else ("idle", _("Standing by"))
+
+
+class NodeAdmin(ReadOnlyAdmin):
+    LISTED = 200
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        require(self.has_view_permission(request))
+        everyone: Any = self.get_queryset(request)
+        nodes = everyone.with_status().order_by("-leads", "remote", "-started_at")[: self.LISTED]
+        rows = [(node, *role(node)) for node in nodes]
+        return self.render(request, "schedulers", title=_("Schedulers"), rows=rows, health=health.check())
+
+    def change_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        require(self.has_view_permission(request) and request.method != "POST")
+        return HttpResponseRedirect(self.links.url("node_changelist"))
