@@ -19,7 +19,7 @@ from django_sched.models.validation import ESCAPED_NUL
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.faults import faults
 from django_sched.transfer.storing import stored_waits
-from django_sched.typed import quoted
+from django_sched.typed import quoted, tidy
 
 FORMAT = "django_sched"
 VERSION = 1
@@ -95,7 +95,7 @@ def _records(data: bytes) -> list[Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found.setdefault(key, value) not in [value]:  # unlike !=, this is sound for NaN
             raise ValueError(_("an object has two values for %s") % quoted(key))
     return found
 
@@ -103,7 +103,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _entry(record: Any, allow_broken: bool) -> Entry:
     _check_keys(record, {*COLUMNS, "after", "broken"}, REQUIRED)
     task = Task(**_values(record, COLUMNS))
-    if not task.name.strip():
+    task.name = task.name.strip()
+    if not task.name:
         raise ValidationError(_("A task needs a name."))
     if "overlap" not in record:
         task.overlap = default_overlap(task.schedule)
@@ -128,11 +129,12 @@ def _check_keys(record: Any, known: Collection[str], required: Collection[str]) 
 
 def _values(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
     """The values as the columns hold them. This refuses only what cannot be stored, or has no meaning."""
-    values = {}
+    values, broken = {}, record.get("broken")
+    broken = broken if isinstance(broken, list) else []
     for name, field in columns.items():
         if name in record and not (record[name] is None and field.blank):
             try:
-                values[name] = _value(field, record[name])
+                values[name] = _value(field, record[name], as_it_is=name in broken)
             except ValidationError as error:
                 raise ValidationError(f"{name}: {' '.join(error.messages)}") from None
             except (TypeError, ValueError, OverflowError, RecursionError):
@@ -141,7 +143,7 @@ def _values(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _value(field: Any, value: Any) -> Any:
+def _value(field: Any, value: Any, *, as_it_is: bool) -> Any:
     if isinstance(field, models.JSONField):
         text = json.dumps(value, allow_nan=False, ensure_ascii=False)
         if text != storable(text) or ESCAPED_NUL.search(text):
@@ -155,7 +157,11 @@ def _value(field: Any, value: Any) -> Any:
         if not value and field.empty_strings_allowed:
             return value
         if isinstance(field, models.BooleanField):
-            value = value.strip().capitalize()
+            value = tidy(value).capitalize()
+        elif field.choices and not as_it_is:
+            value = tidy(value).lower()
+    if as_it_is and value is not None:
+        return field.to_python(value)
     return field.clean(None if value == "" else value, None)
 
 
@@ -164,7 +170,7 @@ def _waits(after: Any) -> Waits:
     for item in after if isinstance(after, list) else [after]:
         record = {"task": item} if isinstance(item, str) else item
         _check_keys(record, {"task", *EDGE_COLUMNS}, ["task"])
-        name = _values(record, {"task": COLUMNS["name"]})["task"]
+        name = _values(record, {"task": COLUMNS["name"]})["task"].strip()
         if name in waits:
             raise ValidationError(_("%s is listed twice.") % name)
         values = _values(record, EDGE_COLUMNS)

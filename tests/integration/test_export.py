@@ -66,7 +66,9 @@ def test_export_then_import_loses_nothing(path):
     passed = Task.objects.create(name="passed", schedule="@at 2020-01-01 09:00", action=ECHO)
     api.add("@after", ECHO, name="a follower", after=[api.Wait(full, "90m", "skip"), passed])
     Task.objects.create(name="broken", schedule="whenever", action="os.system", timezone="Mars", args={})
-    Task.objects.create(name="orphan", schedule="@after", action=ECHO, executor="gone")
+    Task.objects.create(
+        name="orphan", schedule="@after", action=ECHO, executor="gone", overlap="Odd", retries=9999
+    )
     before, text = snapshot(), sched("export").out
     path.write_text(text)
     wipe()
@@ -148,6 +150,12 @@ def test_a_task_that_cannot_run_here_can_be_stored_on_request(path):
 def test_a_file_of_another_kind_is_refused(path, text, cause):
     path.write_text(text)
     assert cause in sched("import", "json", path).err
+
+
+def test_values_typed_by_hand_mean_the_same(path):
+    api.add("@daily", ECHO, name="x", catch_up="all", retries=2, timeout="90s", once=True)
+    write(path, {"name": " x ", "catch_up": " ALL", "retries": "2", "timeout": "1m 30s", "once": "true"})
+    assert imported("json", path) == [("unchanged", "")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
