@@ -15,6 +15,7 @@ from django_sched.engine.loop import RETRY, Orders
 from django_sched.engine.owner import Owner
 from django_sched.engine.records import Event
 from django_sched.engine.reporter import Reporter
+from django_sched.engine.watchdog import Watchdog
 from django_sched.executors.messages import Job
 from django_sched.models.command import announce
 from django_sched.models.database import utcnow, writing
@@ -76,17 +77,18 @@ class Receiver:
         self._thread.shutdown(wait=False)
 
     def _own(self, run_id: int) -> None:
-        reporter = Reporter()
+        reporter, watchdog = Reporter(), Watchdog()
         try:
-            self._see_through(run_id, reporter)
-            with suppress(DatabaseError):
+            self._see_through(run_id, reporter, watchdog)
+            with suppress(DatabaseError), watchdog.watching():
                 self._store.lease.leave()
         finally:
+            watchdog.close()
             reset_queries()
             connections.close_all()
             reporter.close()  # the process may exit as soon as the message is done
 
-    def _see_through(self, run_id: int, reporter: Reporter) -> None:
+    def _see_through(self, run_id: int, reporter: Reporter, watchdog: Watchdog) -> None:
         unclaimed: int | None = run_id
         began, trouble = time.monotonic(), ""
         while True:
@@ -94,7 +96,8 @@ class Receiver:
                 unclaimed = None
                 self._owner.interrupt()
             try:
-                reporter.report(self._turn(unclaimed))
+                with watchdog.watching():
+                    reporter.report(self._turn(unclaimed))
             except Exception as error:
                 # The job and its timeout go on meanwhile, and its outcome waits in the owner.
                 with suppress(DatabaseError):
@@ -116,7 +119,9 @@ class Receiver:
 
     def _turn(self, unclaimed: int | None) -> list[Event]:
         lease = self._store.lease
-        lease.limit_session()
+        if not self._store.sql.connection.connection:
+            self._owner.in_doubt = True
+            lease.limit_session()
         with writing(self._store.sql.connection.alias):
             lease.limit_transaction()
             # First, because its row lock waits for an earlier commit whose answer never came.

@@ -13,6 +13,7 @@ from django.db import connections, reset_queries
 
 from django_sched import conf
 from django_sched.engine.records import Event
+from django_sched.engine.watchdog import Watchdog
 from django_sched.models import Run
 from django_sched.models.command import announce
 from django_sched.models.database import batched, utcnow, writing
@@ -65,13 +66,16 @@ class Courier(threading.Thread):
         self.start()
 
     def run(self) -> None:
+        self._watchdog = Watchdog()
         while self.open or self.inbox:
             self.woken.wait(self._next_review - time.monotonic() if self.leading else None)
             self.woken.clear()
             self._outbox.add(self.inbox.popleft() for _ in range(len(self.inbox)))
             try:
                 if self.leading and time.monotonic() >= self._next_review:
-                    self._review()
+                    with self._watchdog.watching():
+                        self._review()
+                    _disconnect()
                 if self._outbox.unsent:
                     self._deliver()
             except Exception as error:
@@ -79,6 +83,7 @@ class Courier(threading.Thread):
             if not self.leading:
                 self._outbox = Outbox(self._lease)
                 _disconnect()
+        self._watchdog.close()
         _disconnect()
 
     def _review(self) -> None:
@@ -103,7 +108,8 @@ class Courier(threading.Thread):
             return
         with backend.connect() as send:
             for run_id in list(self._outbox.unsent):
-                send(run_id)
+                with self._watchdog.watching():  # a back end may keep its queue in our database
+                    send(run_id)
                 self._outbox.sent(run_id, time.monotonic())
         if self._troubled:
             self._troubled = False
@@ -111,7 +117,7 @@ class Courier(threading.Thread):
 
     def _refuse(self, error: str) -> None:
         for ids in batched(self._outbox.unsent):
-            with writing():
+            with self._watchdog.watching(), writing():
                 pending = Run.objects.filter(pk__in=ids, state=State.PENDING, sent_at__isnull=False)
                 now = utcnow()
                 pending.update(state=State.FAILED, reason=Reason.BAD_ACTION, error=error, finished_at=now)

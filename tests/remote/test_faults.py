@@ -4,13 +4,17 @@ import base64
 import json
 import os
 import signal
+from contextlib import contextmanager
 
 import psutil
 import pytest
 from billiard.pool import SIG_SOFT_TIMEOUT
+from django.db import connection
 
 from django_sched import api
 from django_sched.models import Run
+from django_sched.models.database import writing
+from tests.faults.proxy import Proxy
 from tests.remote.gates import Gate
 from tests.testapp.jobs import basic
 from tests.waiting import ended, wait_for
@@ -113,6 +117,39 @@ def test_a_killed_worker_takes_its_job_with_it(runscheduler, workers, private, t
     assert [ended(gate.run).reason for gate in gates] == ["lost"] * 3
     child.open()
     wait_for(child.task.runs.filter(attempt=2, state="completed").exists)
+
+
+@pytest.fixture
+def outage(private):
+    """Within it, the database gives no answer to the workers that this test starts."""
+    if connection.vendor == "sqlite":
+        yield writing
+        return
+    proxy = Proxy(connection.settings_dict["PORT"])
+    url = private.env["DATABASE_URL"].replace(f":{connection.settings_dict['PORT']}/", f":{proxy.port}/")
+    private.env = {**private.env, "DATABASE_URL": url}
+
+    @contextmanager
+    def silence():
+        proxy.silence()
+        yield
+
+    yield silence
+    proxy.close()
+
+
+def test_a_timeout_holds_while_the_database_is_silent(runscheduler, private, outage, tmp_path):
+    private.celery("solo", "private", "--pool=solo")
+    scheduler = runscheduler()
+    gate = Gate(tmp_path / "go", "private", timeout="3s")
+    job = gate.wait_until_started()
+    scheduler.terminate()  # or it would rightly give the worker up
+    scheduler.wait()
+
+    with outage():
+        wait_for(lambda: is_gone(job))
+
+    assert (ended(gate.run).reason, ended(gate.run).output) == ("timeout", "begun\n")
 
 
 def test_a_stopping_worker_finishes_its_job(runscheduler, private, tmp_path):
