@@ -36,6 +36,12 @@ SCENARIOS = {
     "celery-executor": Scenario(
         "shapes.celery_executor", "A burst through the Celery executor", (100, 1_000)
     ),
+    "api": Scenario("calls.library", "The API, in ms", BURSTS),
+    "commands": Scenario("calls.commands", "`manage.py sched` with 100 stored runs a task, in ms", BURSTS),
+    "admin": Scenario("pages.admin", "The admin with 100 stored runs a task, in ms", BURSTS),
+    "pruning": Scenario("upkeep.pruning", "Pruning old runs", (30_000, 300_000)),
+    "catch-up": Scenario("upkeep.catch_up", "Catch-up after a week down", BURSTS),
+    "memory": Scenario("upkeep.memory", "Memory over many runs", (1_000_000,), optional=True),
 }
 
 

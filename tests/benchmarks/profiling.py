@@ -1,6 +1,5 @@
-"""`--profile`: sample the scheduler and its workers with py-spy, and print where each thread was."""
+"""`--profile`: sample the scheduler's own process with py-spy, and print where each thread was."""
 
-import re
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ def profiled(trial):
         yield
         return
     stacks, pid = FOLDER / "profile.txt", trial.processes["main"].pid
-    options = ["--subprocesses", "--threads", "--function", "--nonblocking", "--rate=250", "--format=raw"]
+    options = ["--threads", "--function", "--nonblocking", "--rate=200", "--format=raw"]
     command = [
         Path(sys.executable).with_name("py-spy"),
         "record",
@@ -38,16 +37,13 @@ def summarize(stacks):
     total, own, within = Counter(), defaultdict(Counter), defaultdict(Counter)
     for line in stacks.splitlines():
         stack, _, count = line.rpartition(" ")
-        if not (found := re.fullmatch(r"(.*);thread \(\w+\):? ?([^;]*);(.*)", stack, re.DOTALL)):
-            continue
-        processes, thread, frames = found[1], found[2], found[3].split(";")
-        thread = "child processes" if ";process " in processes else thread
+        thread, *frames = stack.split(";")
         total[thread] += int(count)
-        own[thread][frames[-1]] += int(count)
+        own[thread].update(dict.fromkeys(frames[-1:], int(count)))
         within[thread].update(dict.fromkeys(frames, int(count)))
     for thread, samples in total.most_common():
         print(f"\n{thread}: {samples} samples\n  within    own")
-        worst = {*dict(within[thread].most_common(30)), *dict(own[thread].most_common(15))}
-        for frame in sorted(worst, key=within[thread].get, reverse=True):
-            if within[thread][frame] * 200 > total.total():
-                print(f"  {within[thread][frame]:6} {own[thread][frame]:6}  {frame}")
+        innermost = dict(own[thread].most_common(15))
+        for frame, count in within[thread].most_common():
+            if ("(django_sched/" in frame or frame in innermost) and count * 100 > total.total():
+                print(f"  {count:6} {own[thread][frame]:6}  {frame}")

@@ -29,7 +29,7 @@ INSTALLED_APPS = [
         "django-celery-beat": ["django_celery_beat", "django_celery_results"],
     }[env("BENCH_SYSTEM")],
 ]
-if env("BENCH_SCENARIO") == "admin":
+if env("BENCH_SCENARIO") in ("admin", "commands"):
     INSTALLED_APPS = [app for app in site.INSTALLED_APPS if app.startswith(("django.", "django_sched"))]
     MIDDLEWARE, TEMPLATES = site.MIDDLEWARE, site.TEMPLATES
     ROOT_URLCONF, STATIC_URL = site.ROOT_URLCONF, site.STATIC_URL

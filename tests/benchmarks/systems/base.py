@@ -1,5 +1,6 @@
 import time
 
+import psutil
 from django.core.management import call_command
 from django.db import connection
 
@@ -76,8 +77,9 @@ class Base:
 
     def start_with_instants(self, trial):
         """Start with schedules that come due one at a time. Returns when each name is due."""
-        first, step = int(time.time()) + 8, max(1, round(self.spacing))
-        instants = {f"due-{name}": first + step * n for n, name in enumerate(names(self.instants))}
+        own_start = time.time() - psutil.Process().create_time()  # about what the system's start will take
+        first = int(time.time() + 2 * own_start + 3)
+        instants = {f"due-{name}": first + n for n, name in enumerate(names(self.instants))}
         self.seed_instants(instants)
         trial.start()
         return instants
