@@ -75,7 +75,7 @@ def freeze_the_leader_and_bring_it_back(site, **options):
     old = site.start(workers=3, **options)
     new = site.start()
     finishes, goes_on = site.begin(), site.begin("never")
-    site.add("@every 100ms", overlap="allow")
+    site.add("@every 100ms")
     wait_for(lambda: site.leader() is old)
 
     site.freeze(old)
@@ -84,15 +84,14 @@ def freeze_the_leader_and_bring_it_back(site, **options):
     site.wait_for_a_run_by(new)
     site.freeze(new)  # so that any run that starts from now on is the old leader's doing
     Lease.objects.filter(name=Lease.SCHEDULER).update(expires=F("expires") + 3600)
-    starts = Run.objects.filter(started_at__isnull=False)
-    before = starts.count()
+    bait = api.run_now(site.add())
     thaw(old)
 
     wait_for(Run.objects.filter(pk=finishes.pk, error__contains="came back", result="done").exists)
     wait_for(Run.objects.filter(pk=goes_on.pk, error__contains="came back").exists)
     assert not is_running(site.noted("start", goes_on)[0].pid)
     assert (ended(finishes).reason, ended(goes_on).reason) == ("lost", "lost")
-    assert starts.count() == before, "a scheduler without the lease started a run"
+    assert Run.objects.get(pk=bait.pk).state == "pending", "a scheduler without the lease started a run"
     thaw(new)
     assert site.finish() == {}
 

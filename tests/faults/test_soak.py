@@ -1,6 +1,6 @@
 """Seeded random faults under load, then the audit. The environment makes it long:
 
-SOAK_FAULTS=200 SOAK_RUNS=100000 SOAK_SEED=1 pytest tests/faults/test_soak.py -s --timeout=0
+SOAK_FAULTS=70 SOAK_RUNS=35000 SOAK_SEED=1 pytest tests/faults/test_soak.py -n 3 -rP --timeout=0
 """
 
 import os
@@ -22,9 +22,10 @@ from tests.testapp.jobs import journal
 from tests.waiting import wait_for
 
 FAULTS = int(os.environ.get("SOAK_FAULTS", 0))
-"""At least this many. Each kind happens once in any case."""
+"""At least this many on each database. Each kind happens once in any case."""
 RUNS = int(os.environ.get("SOAK_RUNS", 500))
 SEED = int(os.environ.get("SOAK_SEED", 1))
+JOURNAL_BYTES_BETWEEN_FAULTS = 100 * RUNS // FAULTS if FAULTS else 2_000  # about 100 a run
 LEASE = 1.0
 SCHEDULERS = 3
 
@@ -60,7 +61,7 @@ class Faults:
         for _ in range(SCHEDULERS - len(self.site.alive())):
             self.site.start(workers=6, wait=False, LEASE=f"{LEASE}s")
         size = self.journal_size()
-        wait_for(lambda: self.journal_size() > size + 2_000, timeout=60)
+        wait_for(lambda: self.journal_size() > size + JOURNAL_BYTES_BETWEEN_FAULTS, timeout=120)
         leader = wait_for(self.site.leader)
         time.sleep(self.random.uniform(0, 0.5))
         with suppress(psutil.NoSuchProcess):  # it was about to go anyway, so this does not count

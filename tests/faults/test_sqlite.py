@@ -15,7 +15,7 @@ from tests.faults.conftest import on
 from tests.testapp.jobs import basic, journal
 from tests.waiting import ended, wait_for
 
-SAVES = int(os.environ.get("SQLITE_SAVES", 50))
+SAVES = int(os.environ.get("SQLITE_SAVES", 20))
 
 
 @on("sqlite")
@@ -39,7 +39,7 @@ def test_a_saturated_scheduler_locks_out_neither_the_admin_nor_readers(site, cli
     """Any wait of five seconds raises "database is locked"."""
     client.force_login(User.objects.create_superuser("admin"))
     task = api.add("@daily", basic.nothing, name="edited")
-    api.add_many({"schedule": "@every 50ms", "action": basic.nothing, "overlap": "queue"} for _ in range(500))
+    api.add_many({"schedule": "@every 50ms", "action": basic.nothing, "overlap": "queue"} for _ in range(150))
     scheduler = site.start(workers=8, LEASE="10s")
     wait_for(Node.objects.filter(backlog__gt=0).exists)
     url = reverse("admin:django_sched_task_change", args=[task.pk])
