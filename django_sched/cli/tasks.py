@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import OuterRef, QuerySet, Subquery
@@ -51,7 +52,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
         .annotate(last_state=Subquery(latest.order_by("-scheduled_for", "-attempt").values("state")[:1]))
     )
     positions = forecast(tasks)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {name: getattr(task, name) for name in LISTED}
         | {
             "state": task.last_state or State.PENDING.value,
@@ -102,6 +103,7 @@ def resume(console: Console, options: Namespace) -> None:
 def _switch(console: Console, options: Namespace, switch: Callable[[QuerySet[Task]], int]) -> int:
     if bool(options.tasks) + (options.group is not None) + options.all != 1:
         raise ValidationError(_("Give one of these: the tasks' names, --group or --all."))
+    tasks: QuerySet[Task]
     if options.tasks:
         tasks = Task.objects.filter(pk__in=[find_task(name).pk for name in options.tasks])
     else:

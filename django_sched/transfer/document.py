@@ -16,6 +16,7 @@ from django_sched.executors.text import storable
 from django_sched.models import Dependency, Task
 from django_sched.models.task import default_overlap
 from django_sched.models.validation import ESCAPED_NUL
+from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.faults import faults
 from django_sched.transfer.storing import stored_waits
@@ -34,17 +35,24 @@ REQUIRED = ("name", "schedule", "action")
 
 def export(tasks: models.QuerySet[Task], progress: Progress) -> str:
     """One task a line, by name, so that two exports can be compared."""
-    ordered, waits = sorted(tasks, key=lambda task: task.name), stored_waits()
-    lines = (json.dumps(_record(task, waits[task.pk]), default=_text) for task in progress(ordered))
+    ordered, waits, declarations = (
+        sorted(tasks, key=lambda task: task.name),
+        stored_waits(),
+        declared.records(),
+    )
+    records = (_record(task, waits[task.pk], declarations.get(task.pk)) for task in progress(ordered))
+    lines = (json.dumps(record, default=_text) for record in records)
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "tasks": [\n' + ",\n".join(lines) + "\n]}\n"
 
 
-def _record(task: Task, waits: Waits) -> dict[str, Any]:
+def _record(task: Task, waits: Waits, declaration: declared.Record | None) -> dict[str, Any]:
     record = {name: getattr(task, name) for name in COLUMNS}
     record["after"] = [
         {"task": name, "delay": delay, "on_failure": on_failure}
         for name, (delay, on_failure) in waits.items()
     ]
+    if declaration:
+        record["declared"] = declaration
     if broken := faults(task, has_prerequisites=bool(waits)):
         record["broken"] = list(broken)
     return record
@@ -101,7 +109,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(record: Any, allow_broken: bool) -> Entry:
-    _check_keys(record, {*COLUMNS, "after", "broken"}, REQUIRED)
+    _check_keys(record, {*COLUMNS, "after", "broken", "declared"}, REQUIRED)
     task = Task(**_values(record, COLUMNS))
     task.name = task.name.strip()
     if not task.name:
@@ -112,7 +120,9 @@ def _entry(record: Any, allow_broken: bool) -> Entry:
     causes = [f"{field}: {cause}" for field, cause in faults(task, has_prerequisites=bool(waits)).items()]
     if causes and task.enabled and not (allow_broken or record.get("broken")):
         raise ValidationError([*causes[:-1], causes[-1] + " " + _("(--allow-broken stores it anyway.)")])
-    return Entry(task, COLUMNS, waits, notes=[_("Broken: %s") % cause for cause in causes])
+    notes = [_("Broken: %s") % cause for cause in causes]
+    declaration = declared.checked(record["declared"]) if "declared" in record else None
+    return Entry(task, COLUMNS, waits, notes, declared=declaration)
 
 
 def _check_keys(record: Any, known: Collection[str], required: Collection[str]) -> None:

@@ -26,6 +26,7 @@ class Entry:
     """None if the source has no say in them."""
     notes: list[str] = field(default_factory=list)
     foreign: bool = False
+    declared: dict[str, Any] | None = None
 
 
 class Outcome(TextChoices):

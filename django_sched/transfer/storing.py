@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 from django_sched.models import Dependency, Task, graph
 from django_sched.models.command import announce
 from django_sched.models.database import alias, batched, utcnow
+from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Item, Outcome, Progress, Waits
 from django_sched.typed import quoted
 
@@ -55,6 +56,13 @@ def store(entries: list[Entry], *, overwrite: bool, dry_run: bool, progress: Pro
         _update(changed, changed_fields, progress)
         ids = _ids({task.name for task in new + changed}.union(*rewired.values()))
         _rewire(rewired, ids)
+        declared.store(
+            {
+                entry.task.name: entry.declared
+                for entry in entries
+                if entry.declared and entry.task.name not in existing
+            }
+        )
         announce(tasks=[ids[task.name] for task in new + changed])
         transaction.set_rollback(dry_run, using=alias())
     return items

@@ -3,10 +3,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from django_sched import api
+from django_sched import api, declarations
 from django_sched.api.tasks import FIELDS
 from django_sched.models import Command, Dependency, Task
 from tests.commands import imported, sched
+from tests.declaring import code  # noqa: F401
 from tests.testapp.jobs import basic
 
 pytestmark = pytest.mark.django_db
@@ -81,6 +82,24 @@ def test_export_then_import_loses_nothing(path):
     assert {outcome for outcome, _notes in imported("json", path)} == {"unchanged"}
 
 
+def test_a_declared_task_arrives_as_one_with_its_overrides(path, code):  # noqa: F811
+    code(
+        '@api.scheduled("@daily", name="z")\ndef z(): pass\n'
+        '@api.scheduled("@daily", name="y")\ndef y(): pass\n'
+        '@api.scheduled("@after", name="a", after=["z", "y"])\ndef a(): pass\n'
+    )
+    declarations.store(declarations.find())
+    Task.objects.filter(name="a").update(retries=4)
+    path.write_text(sched("export").out)
+    wipe()
+
+    assert sched("import", "json", path).code == 0
+
+    assert api.get_task("a").declaration.overridden_fields() == ["retries"]
+    assert declarations.store(declarations.find()) == []
+    assert api.get_task("a").retries == 4
+
+
 def test_an_import_updates_by_name_and_tells_the_scheduler(path):
     first = api.add("@daily", ECHO, name="first", args=[1])
     second = api.add("@daily", ECHO, name="second", after=first)
@@ -119,6 +138,7 @@ def test_an_import_updates_by_name_and_tells_the_scheduler(path):
         ({"overlap": "sometimes"}, "not a valid choice"),
         ({"name": "x" * 201}, "at most 200"),
         ({"name": "good"}, "Two entries"),
+        ({"declared": {"module": "x"}}, "is not as"),
         ({"name": None}, "It lacks: name"),
         ({"after": ["nonesuch"]}, "neither in the file"),
         ({"after": ["bad"]}, "cycle"),

@@ -1,5 +1,6 @@
 import logging
 import signal
+import sys
 from argparse import ArgumentParser
 from concurrent.futures import wait
 from typing import Any
@@ -22,7 +23,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, workers: int | None, reload: bool, verbosity: int, **options: Any) -> None:
         if workers is not None and workers < 1:
             raise CommandError("--workers must be at least 1.")
-        if reload and not self._called_from_command_line:
+        if reload and "runscheduler" not in sys.argv:
             raise CommandError("--reload restarts the whole process, so it is only for the command line.")
         self._show_log(verbosity)
         scheduler = Scheduler(workers)
