@@ -5,6 +5,7 @@ import logging
 import os
 from pathlib import Path
 
+import django
 import sentry_sdk
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
@@ -15,7 +16,10 @@ from tests.settings import *  # noqa: F403
 FOLDER = Path(os.environ["MONITORED_FOLDER"])
 
 ADMINS = ["ops@example.com"]
-EMAIL_BACKEND = "tests.monitored_settings.SlowBackend"
+if django.VERSION >= (6, 1):
+    MAILERS = {"default": {"BACKEND": "tests.monitored_settings.SlowBackend"}}
+else:
+    EMAIL_BACKEND = "tests.monitored_settings.SlowBackend"
 
 
 def append(name, value):

@@ -15,9 +15,9 @@ LISTED = 1_000
 
 
 def recipients(alert: Alert) -> tuple[str, ...]:
-    admins: Iterable[str | tuple[str, str]] = settings.ADMINS  # Django 6 drops the (name, address) pairs
-    own = addresses(alert.task.alert_emails)
-    return tuple(sorted({*own} or {admin if isinstance(admin, str) else str(admin[1]) for admin in admins}))
+    entries: Iterable[object] = settings.ADMINS  # addresses, or before Django 6, (name, address) pairs
+    admins = {str(entry[1] if isinstance(entry, tuple | list) else entry) for entry in entries}
+    return tuple(sorted({*addresses(alert.task.alert_emails)} or admins))
 
 
 def compose(alerts: list[Alert], to: tuple[str, ...]) -> EmailMessage:

@@ -52,7 +52,7 @@ class Mailer:
         while True:
             self._woken.clear()
             last = self._closing.is_set()
-            busy = conf.get().alerts and (self._unsent or not last) and _try_to_deliver()
+            busy = conf.get().alerts and (self._unsent or not last) and self._try_to_deliver()
             if last:
                 return
             if busy:
@@ -64,16 +64,18 @@ class Mailer:
                 if not self._woken.wait(POLL):
                     gap = max(gap / 2, SHORTEST_GAP)
 
-
-def _try_to_deliver() -> bool:
-    try:
-        return deliver()
-    except Exception as error:
-        level = logging.DEBUG if isinstance(error, DatabaseError) else logging.ERROR  # the loop says so
-        logger.log(level, "Could not send alerts, and will try again.", exc_info=error)
-        return True
-    finally:
-        connections.close_all()
+    def _try_to_deliver(self) -> bool:
+        try:
+            return deliver()
+        except DatabaseError as error:
+            if self._unsent:  # otherwise the loop's word on the database is enough
+                logger.warning("Alerts cannot be read, and will be tried again: %s", error)
+            return self._unsent
+        except Exception:
+            logger.exception("Could not send alerts, and will try again.")
+            return True
+        finally:
+            connections.close_all()
 
 
 def deliver() -> bool:

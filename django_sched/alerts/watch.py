@@ -7,6 +7,7 @@ from django.db import connections
 
 from django_sched.alerts import streaks
 from django_sched.engine.records import Event
+from django_sched.models.database import return_to_pool
 
 logger = logging.getLogger("django_sched")
 
@@ -49,3 +50,4 @@ class Watch:
                 return
             logger.exception("Could not look for alerts among %d runs.", len(self._events))
         self._events, self._failures = [], 0
+        return_to_pool()

@@ -20,6 +20,7 @@ from django_sched.declarations.finding import Found, find
 from django_sched.declarations.storing import store
 from django_sched.engine.watchdog import Watchdog
 from django_sched.models import Node, Release, graph
+from django_sched.models.database import return_to_pool
 
 logger = logging.getLogger("django_sched")
 
@@ -46,9 +47,11 @@ class Keeper:
     def __init__(self, node: str, permit: Callable[[bool], None]) -> None:
         self._node, self._permit = node, permit
         self._lease = conf.get().lease.total_seconds()
+        self._poll = min(POLL, self._lease / 4)
         self._found: Found | None = None
         self._has_stored = False
-        self._outranked_until = -math.inf
+        self._outranked_until = self._known_to_all_at = -math.inf
+        self._last_look = time.monotonic()
         self._may_lead: bool | None = None
         self._trouble = ""
         self._closing = threading.Event()
@@ -62,17 +65,18 @@ class Keeper:
     def _serve(self) -> None:
         pause, watchdog = 0.0, Watchdog()
         while not self._closing.wait(pause):
-            pause = min(POLL, self._lease / 4)
+            pause = self._poll
             try:
                 with watchdog.watching():
                     verdict = self._decide()
                 if verdict is not None:
                     self._tell(verdict)
-                elif not self._may_lead:
+                elif self._may_lead is None:
                     pause = EAGER_POLL
             except Exception as error:
                 self._recover(error)
             reset_queries()
+            return_to_pool()
         watchdog.close()
         connections.close_all()
 
@@ -87,8 +91,9 @@ class Keeper:
         if self._is_outranked(me, peers):
             return False
         if not me.stored:
-            # The old leader steps down first, or it would start new tasks whose functions it lacks.
-            if any(peer.leads and peer.release != me.release for peer in peers.values()):
+            # Older code stands aside first, or it would start new tasks whose functions it lacks.
+            others = [peer for peer in peers.values() if peer.release != me.release]
+            if any(peer.leads or time.monotonic() < self._known_to_all_at for peer in others):
                 return None
             with graph.editing():
                 if self._is_outranked(me, _peers()):
@@ -111,10 +116,14 @@ class Keeper:
             digest=self._found.digest, defaults={"sound": not self._found.problems}
         )
         Node.objects.filter(pk=self._node).update(release=release)
+        self._known_to_all_at = time.monotonic() + 1.5 * self._poll
 
     def _is_outranked(self, me: Peer, peers: dict[str, Peer]) -> bool:
         """For a lease after newer code was last heard, so that its restart is not taken for a rollback."""
         now = time.monotonic()
+        if self._may_lead is False and now - self._last_look > self._lease / 2:
+            self._outranked_until = now + self._lease  # we could not have heard it
+        self._last_look = now
         if silences := [peer.silence for peer in peers.values() if peer.rank > me.rank]:
             self._outranked_until = now - min(silences) + self._lease
         return bool(silences) or now < self._outranked_until
@@ -132,11 +141,13 @@ class Keeper:
 
     def _recover(self, error: Exception) -> None:
         connections.close_all()
-        if str(error) != self._trouble:
+        unexpected = not isinstance(error, DatabaseError)
+        # Once this scheduler is ready, the loop's word on the database is enough.
+        if str(error) != self._trouble and (unexpected or self._may_lead is None):
             self._trouble = str(error)
-            level = logging.DEBUG if isinstance(error, DatabaseError) else logging.ERROR  # the loop says so
-            logger.log(level, "Could not store the declared tasks, and will try again.", exc_info=error)
-        if not isinstance(error, DatabaseError):
+            text = "Declared tasks cannot be stored yet, and will be tried again: %s"
+            logger.warning(text, self._trouble.strip(), exc_info=unexpected)
+        if unexpected:
             self._tell(True)  # the tasks that are stored must still run
 
 

@@ -48,6 +48,13 @@ def writing(using: str | None = None) -> Iterator[None]:
         yield
 
 
+def return_to_pool() -> None:
+    """For a thread that queries now and then: Django's PostgreSQL pool has only four connections to lend."""
+    connection = connections[alias()]
+    if connection.settings_dict["OPTIONS"].get("pool") and not connection.in_atomic_block:
+        connection.close()
+
+
 def batched(items: Iterable[T], size: int = 5_000) -> Iterator[list[T]]:
     """Lists short enough for one `IN (...)` on every database."""
     iterator = iter(items)

@@ -25,7 +25,8 @@ from django_sched.models import Run
 
 
 def call(job: Job) -> Outcome:
-    output, progress = Output(), {}
+    output = Output()
+    progress: dict[str, int | None] = {}
 
     def on_progress(done: int, total: int | None) -> None:
         progress.update(progress_done=done, progress_total=total)

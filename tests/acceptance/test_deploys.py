@@ -1,11 +1,14 @@
 """Two versions of a project's declarations, in real schedulers side by side."""
 
 import os
+from contextlib import contextmanager
 
 import pytest
+from django.db import connections
 
 from django_sched import api
-from django_sched.models import Run
+from django_sched.models import Node, Run
+from django_sched.models.database import alias
 from tests.declaring import ALLOWED, write_jobs
 from tests.waiting import wait_for
 
@@ -27,15 +30,25 @@ def added(): pass
 
 @pytest.fixture
 def start(runscheduler, process_env, tmp_path):
-    def start(source, *args):
+    def start(source, **options):
         folder = tmp_path / str(hash(source))
         write_jobs(folder, source)
         path = os.pathsep.join([str(folder), process_env["PYTHONPATH"]])
         return runscheduler(
-            "--workers=1", *args, env={"PYTHONPATH": path}, ALLOWED_ACTIONS=ALLOWED, LEASE="3s"
+            "--workers=1", **options, env={"PYTHONPATH": path}, ALLOWED_ACTIONS=ALLOWED, LEASE="3s"
         )
 
     return start
+
+
+@contextmanager
+def table_away(model):
+    cursor, table = connections[alias()].cursor(), model._meta.db_table
+    cursor.execute(f"ALTER TABLE {table} RENAME TO away")
+    try:
+        yield
+    finally:
+        cursor.execute(f"ALTER TABLE away RENAME TO {table}")
 
 
 def enabled():
@@ -67,8 +80,12 @@ def test_a_rolling_deploy_and_its_rollback(start):
     assert not Run.objects.filter(state="failed").exists()
 
 
-def test_a_machine_that_cannot_import_its_jobs_does_not_take_over(start):
-    start(OLD)
+def test_a_database_that_fails_at_first_and_a_machine_that_cannot_import_its_jobs(start):
+    with table_away(Node):
+        sound = start(OLD, wait=False)
+        wait_for(lambda: "cannot be stored yet" in sound.log)
+    sound.wait_until_ready()
+    assert "dropped" in enabled()
 
     broken = start(NEW + "import missing\n")
 

@@ -20,6 +20,7 @@ START = datetime(2030, 1, 1, tzinfo=UTC)
 @pytest.fixture(autouse=True)
 def admins(db, settings):
     settings.ADMINS = ["ops@example.com"]
+    settings.MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}  # Django 6.1
 
 
 @pytest.fixture
