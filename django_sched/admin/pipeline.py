@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import NamedTuple
 
-from django.db.models import OuterRef, Q, Subquery
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 
 from django_sched import schedules
 from django_sched.admin import history
@@ -40,6 +42,27 @@ def reach(starts: Iterable[int], steps: Iterable[tuple[int, int]]) -> list[int]:
                 found[there] = None
                 queue.append(there)
     return list(found)
+
+
+def followers(tasks: QuerySet[Task]) -> set[int]:
+    """The ids of the `@after` ones."""
+    maybe = tasks.filter(schedule__icontains="after")
+    spellings = filter(schedules.is_after, maybe.values_list("schedule", flat=True).distinct())
+    return set(maybe.filter(schedule__in=list(spellings)).values_list("pk", flat=True))
+
+
+def pacemakers(following: Collection[int], edges: Iterable[Edge]) -> dict[int, int]:
+    """For each `@after` task that has one task behind all its occurrences, that task."""
+    needs = defaultdict(list)
+    for edge in edges:
+        if edge.task in following:
+            needs[edge.task].append(edge.prerequisite)
+    found: dict[int, int] = {}
+    with suppress(CycleError):  # written with raw SQL
+        for task in TopologicalSorter(needs).static_order():
+            if len(roots := {found.get(other, other) for other in needs.get(task, ())}) == 1:
+                found[task] = roots.pop()
+    return found
 
 
 class Pipeline:

@@ -93,8 +93,7 @@ def _clocks(tasks: Collection[Task]) -> dict[int, list[Task]]:
     """The tasks whose schedules give each of these its occurrences: itself, or those behind an `@after`."""
     if not any(schedules.is_after(task.schedule) for task in tasks):
         return {task.pk: [task] for task in tasks}
-    maybe = Task.objects.filter(schedule__icontains="after").values_list("pk", "schedule")
-    followers = {pk for pk, schedule in maybe if schedules.is_after(schedule)}
+    followers = pipeline.followers(Task.objects.all())
     steps = [(edge.task, edge.prerequisite) for edge in pipeline.all_edges() if edge.task in followers]
     nearby = set(pipeline.reach([task.pk for task in tasks], steps))
     steps = [step for step in steps if step[0] in nearby]

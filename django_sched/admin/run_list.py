@@ -1,4 +1,4 @@
-"""The list of runs. It never counts them, and pages by position, so the last page costs what the first does."""
+"""The list of runs. It never counts them, and pages by position, so every page costs the same."""
 
 from datetime import timedelta
 from typing import Any

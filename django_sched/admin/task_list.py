@@ -60,7 +60,7 @@ class TaskChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         self.links = Links(self.model_admin.admin_site.name)
-        tasks: list[Any] = list(self.result_list) if request.method != "POST" or self.list_editable else []
+        tasks: list[Any] = list(self.result_list)
         standings, declarations = standing.standings(tasks), declared(tasks)
         recent = history.recent(standings.keys(), STRIP)
         for task in tasks:

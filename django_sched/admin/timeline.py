@@ -15,7 +15,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from django_sched.admin import history, standing
+from django_sched.admin import history, pipeline, standing
 from django_sched.admin.base import SchedAdmin, require
 from django_sched.admin.charts import percent
 from django_sched.display import GLYPHS, Links, brief, exact, local, summary
@@ -33,6 +33,9 @@ SLOTS = 120
 COUNTED = 4_000
 """Distinct times on either side of now. A chart that would need more says where it stops."""
 HEIGHT = 64
+
+Pace = dict[int, int]
+"""An `@after` task is due whenever this other task is."""
 
 
 class Window(NamedTuple):
@@ -81,10 +84,10 @@ def view(page: SchedAdmin, request: HttpRequest) -> HttpResponse:
     hours = next((each for each in HOURS if str(each) == request.GET.get("hours")), HOURS[0])
     window, query = Window.around(utcnow(), hours), request.GET.get("q", "").replace("\0", "")
     tasks = page.get_search_results(request, page.get_queryset(request), query)[0]
-    shown = Paginator(tasks.order_by("name").defer("args", "kwargs", "description"), ROWS).get_page(
-        request.GET.get("p")
-    )
-    leader = Node.objects.leader()
+    shown = Paginator(tasks.order_by("name").only("name", "enabled"), ROWS).get_page(request.GET.get("p"))
+    # Against a longer step than a minute, the number of workers says little.
+    leader = Node.objects.leader() if hours == 1 else None
+    pace = pipeline.pacemakers(pipeline.followers(Task.objects.filter(enabled=True)), pipeline.all_edges())
     return page.render(
         request,
         "timeline",
@@ -96,17 +99,19 @@ def view(page: SchedAdmin, request: HttpRequest) -> HttpResponse:
         zone=timezone.get_current_timezone_name(),
         ticks=window.ticks(),
         now_x=window.x(window.now),
-        rows=_rows(list(shown), window, page.links),
-        load=_load(tasks, window, leader.workers if leader else 0),
+        rows=_rows(list(shown), pace, window, page.links),
+        load=_load(tasks, pace, window, leader.workers if leader else 0),
     )
 
 
-def _rows(tasks: list[Task], window: Window, links: Links) -> list[dict[str, Any]]:
-    positions = forecast(tasks)
-    recent = history.recent(positions.keys(), MARKS + 1, since=window.start)
+def _rows(tasks: list[Task], pace: Pace, window: Window, links: Links) -> list[dict[str, Any]]:
+    clocks = {task.pk: pace.get(task.pk, task.pk) for task in tasks}
+    positions = forecast(Task.objects.in_bulk(clocks.values()).values())
+    recent = history.recent(clocks.keys(), MARKS + 1, since=window.start)
     rows = []
     for task in tasks:
-        runs, times, bands = recent[task.pk], window.ahead(positions[task.pk], MARKS + 1), []
+        runs, position, bands = recent[task.pk], positions.get(clocks[task.pk]), []
+        times = window.ahead(position, MARKS + 1) if position else []
         if len(runs) > MARKS:
             bands.append(window.band(window.start, runs[0].scheduled_for))
         if len(times) > MARKS:
@@ -133,7 +138,8 @@ def _mark(run: Run, window: Window, links: Links) -> SafeString:
     if run.state != State.COMPLETED:
         glyph = format_html('<text x="{}" y="8">{}</text>', window.x(start), GLYPHS.get(run.state, ""))
     return format_html(
-        '<a href="{}" class="sched-{}"><title>{}</title>{}<rect x="{}" width="{}" y="9" height="12" rx="1"/>{}</a>',
+        '<a href="{}" class="sched-{}"><title>{}</title>{}'
+        '<rect x="{}" width="{}" y="9" height="12" rx="1"/>{}</a>',
         links.run_url(run.pk),
         run.state,
         summary(run),
@@ -144,12 +150,14 @@ def _mark(run: Run, window: Window, links: Links) -> SafeString:
     )
 
 
-def _load(tasks: QuerySet[Task], window: Window, workers: int) -> dict[str, Any]:
+def _load(tasks: QuerySet[Task], pace: Pace, window: Window, workers: int) -> dict[str, Any]:
     runs = Run.objects.filter(scheduled_for__range=(window.start, window.now))
     if tasks.query.has_filters():
         runs = runs.filter(task__in=tasks.values("pk"))
-    past = list(runs.values_list("scheduled_for").annotate(Count("*")).order_by("-scheduled_for")[:COUNTED])
-    future, complete = _coming(tasks, window)
+    past = list(
+        runs.values_list("scheduled_for").annotate(size=Count("*")).order_by("-scheduled_for")[:COUNTED]
+    )
+    future, complete = _coming(tasks, pace, window)
     counts = Counter[int]()
     for at, size in past + future:
         counts[(at - window.start) // window.step] += size
@@ -178,13 +186,17 @@ def _load(tasks: QuerySet[Task], window: Window, workers: int) -> dict[str, Any]
     }
 
 
-def _coming(tasks: QuerySet[Task], window: Window) -> tuple[list[tuple[datetime, int]], bool]:
-    """(fire time, tasks), and whether that is all. Tasks that fire together are worked out once, most first."""
-    due = tasks.filter(enabled=True, cursor__done=False, cursor__next_at__lt=window.end)
-    groups = due.values_list("schedule", "timezone", "ends_at", "cursor__next_at").annotate(size=Count("*"))
+def _coming(tasks: QuerySet[Task], pace: Pace, window: Window) -> tuple[list[tuple[datetime, int]], bool]:
+    """(fire time, tasks), and whether that is all. Tasks that fire together are worked out once."""
+    weights = Counter(pace.get(pk, pk) for pk in tasks.filter(enabled=True).values_list("pk", flat=True))
+    due = Task.objects.filter(enabled=True, cursor__done=False, cursor__next_at__lt=window.end)
+    groups = Counter[tuple[Any, ...]]()
+    for row in due.values_list("pk", "schedule", "timezone", "ends_at", "cursor__next_at"):
+        if row[0] in weights:
+            groups[row[1:]] += weights[row[0]]
     found: list[tuple[datetime, int]] = []
     spare = COUNTED
-    for schedule, zone, ends_at, next_at, size in groups.order_by("-size"):
+    for (schedule, zone, ends_at, next_at), size in groups.most_common():
         if spare <= 0:
             found += [(next_at, size)] if next_at > window.now else []
             continue

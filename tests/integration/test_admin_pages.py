@@ -1,0 +1,155 @@
+"""What holds for every page: few queries, no lock, text that stays text, and any admin site."""
+
+import re
+from datetime import timedelta
+from xml.etree import ElementTree
+
+import pytest
+from django.contrib.admin import AdminSite
+from django.db import connections
+from django.test.utils import CaptureQueriesContext
+from django.urls import path
+
+from django_sched import admin, api
+from django_sched.models import Declaration, Dependency, Run, Task
+from django_sched.models.database import alias, utcnow
+from django_sched.models.declaration import values_of
+from tests.integration.admin_pages import JOB, add, scheduler, url, words
+
+pytestmark = pytest.mark.django_db
+
+MARKUP = """<img src=x onerror=alert(1)>"'</title></svg>{0}%s"""
+
+ops = AdminSite(name="ops")
+admin.register(ops)
+urlpatterns = [path("ops/", ops.urls)]
+
+
+def grow(hub, size, label="task"):
+    """A chain of tasks that the hub waits for, each declared in code, overridden, and with runs."""
+    start, now = Task.objects.count(), utcnow()
+    names = [f"{label} {start + n}" for n in range(size)]
+    entry = {"schedule": "@hourly", "action": JOB, "group": label, "description": label, "args": [label]}
+    tasks = api.add_many({**entry, "name": name, "after": names[:n][-1:]} for n, name in enumerate(names))
+    Dependency.objects.bulk_create(Dependency(task=hub, prerequisite=task) for task in tasks)
+    Declaration.objects.bulk_create(
+        Declaration(task=task, module=label, defaults={**values_of(task), "args": [label, 1], "after": []})
+        for task in tasks
+    )
+    ended = {"duration": timedelta(seconds=1), "finished_at": now, "output": label, "result": label}
+    Run.objects.bulk_create(
+        Run(
+            task=task,
+            scheduled_for=now - timedelta(minutes=n),
+            state=state,
+            error=f"{label}\n{label}",
+            **ended,
+        )
+        for task in [hub, *tasks]
+        for n, state in enumerate(["failed", "completed"])
+    )
+    run = hub.runs.latest("scheduled_for")
+    run.used, run.requested_by, run.owner = [task.runs.latest("pk").pk for task in tasks], label, label
+    run.reason = "prerequisite_failed"
+    run.save()
+    return run
+
+
+def pages(run):
+    task, tasks, runs = run.task, url("task_changelist"), url("run_changelist")
+    return [
+        *(f"{tasks}?{query}" for query in ("", "status=failing", "status=broken", "o=4&q=a")),
+        *(f"{runs}?{query}" for query in ("", f"task={task.pk}", "reason=prerequisite_failed&q=hub")),
+        *(url(f"task_{name}", task) for name in ("overview", "change", "backfill", "delete")),
+        url("task_overview", Task.objects.latest("pk")),
+        url("task_timeline"),
+        url("run_change", run),
+        url("node_changelist"),
+    ]
+
+
+def queries_of(client, page):
+    with CaptureQueriesContext(connections[alias()]) as queries:
+        assert client.get(page).status_code == 200
+    return [query["sql"] for query in queries]
+
+
+def test_queries_do_not_grow_with_the_rows_and_none_writes(admin_client):
+    hub = add("hub", "@daily")
+    scheduler()
+    few = [queries_of(admin_client, page) for page in pages(grow(hub, 2))]
+    scheduler("spare", leads=False)
+    many = {page: queries_of(admin_client, page) for page in pages(grow(hub, 12))}
+    for before, (page, after) in zip(few, many.items(), strict=True):
+        assert len(after) <= len(before) <= 35, page
+        assert not [sql for sql in after if sql.startswith(("UPDATE", "INSERT"))], page
+
+
+def test_lists_neither_count_runs_nor_read_their_large_columns(admin_client):
+    grow(add("hub"), 2)
+    for page in (url("task_changelist"), url("run_changelist")):
+        of_runs = [sql for sql in queries_of(admin_client, page) if "django_sched_run" in sql]
+        assert of_runs
+        assert not [sql for sql in of_runs if re.search(r"COUNT\(|\b(output|error|result)\b", sql)]
+
+
+def test_paging_reaches_every_run_once_also_among_ties(admin_client, monkeypatch):
+    monkeypatch.setattr(admin.RunAdmin, "list_per_page", 3)
+    grow(add("hub"), 4)
+    seen, query = [], ""
+    while query is not None:
+        page = admin_client.get(url("run_changelist") + query).context["cl"]
+        seen, query = seen + page.result_list, page.older_url
+    assert seen == list(Run.objects.order_by("-scheduled_for", "-pk"))
+    assert admin_client.get(url("run_changelist"), {"q": f"#{seen[4].pk}"}).context["cl"].result_list == [
+        seen[4]
+    ]
+
+
+def test_what_users_wrote_stays_text_and_drawings_survive_a_locale(admin_client, settings):
+    settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
+    hub = add(f"hub {MARKUP}", "@daily")
+    run = grow(hub, 9, MARKUP)
+    scheduler(MARKUP)
+    for response in [
+        *map(admin_client.get, pages(run)),
+        admin_client.get(url("task_preview"), {"schedule": MARKUP}),
+        admin_client.get(url("task_timeline"), {"q": MARKUP}),
+        admin_client.post(url("task_pause", Task.objects.latest("pk"))),
+    ]:
+        assert "<img src=x" not in response.text
+        assert not re.search(r"<style|<script>| style=\"", response.text)
+        for drawing in re.findall(
+            r"<svg [^>]*role=.*?</svg>", response.text.replace(" data-arrows", ""), re.DOTALL
+        ):
+            for element in ElementTree.fromstring(drawing).iter():
+                assert "," not in element.get("x", "") + element.get("width", "")
+    assert words(admin_client.get(url("run_change", run))).count(MARKUP) > 5
+
+
+@pytest.mark.urls(__name__)
+def test_a_custom_site_links_only_to_itself(admin_client):
+    run = grow(add("hub", "@daily"), 2)
+    for page in pages(run):
+        response = admin_client.get(page)
+        assert response.status_code == 200
+        assert 'href="/admin/' not in response.text
+    assert admin_client.post(url("task_run", run.task)).url.startswith("/ops/")
+
+
+def test_odd_addresses_are_answered_calmly(admin_client):
+    task, huge = add("task"), "9" * 30
+    odd = [
+        *(
+            f"{url('run_changelist')}?{query}"
+            for query in ("before=x", "before=_1", f"q=%23{huge}", "task=x", "q=%00")
+        ),
+        *(f"{url('task_changelist')}?{query}" for query in ("status=x", "group=%00", "p=99")),
+        *(f"{url('task_changelist')}{tail}/overview/" for tail in ("x", huge)),
+        f"{url('run_changelist')}{huge}/change/",
+        f"{url('task_timeline')}?hours=x&p=-1&q=%00",
+        f"{url('task_preview')}?schedule=@daily&after=x&after={huge}:&after={task.pk}:soon&starts_at_0=x",
+        f"{url('task_preview')}?schedule=@every+36500d&starts_at_0=9999-12-31&starts_at_1=23:59&after={task.pk}",
+        f"{url('task_preview')}?schedule=@daily&task={task.pk}&after={task.pk}&timezone=%00",
+    ]
+    assert {admin_client.get(page).status_code for page in odd} <= {200, 302, 404}

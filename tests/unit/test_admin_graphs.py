@@ -1,0 +1,66 @@
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from django_sched.admin import layout
+from django_sched.admin.charts import shorten
+from django_sched.admin.pipeline import MOST_NODES, Edge, Pipeline, consequences, pacemakers
+
+dags = st.sets(st.tuples(st.integers(0, 14), st.integers(1, 8)).map(lambda pair: (pair[0], sum(pair))))
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(dags)
+def test_boxes_stay_inside_the_picture_and_apart(edges):
+    plan = layout.arrange(sorted({0, *(node for edge in edges for node in edge)}), edges)
+    assert plan.paths.keys() == edges
+    for x, y in plan.corners.values():
+        assert 0 <= x <= plan.width - layout.WIDTH
+        assert 0 <= y <= plan.height - layout.HEIGHT
+    for (x1, y1), (x2, y2) in combinations(plan.corners.values(), 2):
+        assert abs(x1 - x2) > layout.WIDTH or abs(y1 - y2) > layout.HEIGHT
+
+
+@pytest.mark.parametrize("edges", [[(n, n + 1) for n in range(49)], [(0, n) for n in range(1, 50)]])
+def test_a_chain_and_a_fan_of_fifty_fit_the_width_of_a_screen(edges):
+    assert layout.arrange(range(50), edges).width <= layout.ROOM
+
+
+def test_crossed_edges_are_untangled():
+    corners = layout.arrange([0, 1, 2, 3], [(0, 3), (1, 2)]).corners
+    assert (corners[0][1], corners[1][1]) == (corners[3][1], corners[2][1])
+
+
+def test_a_cycle_written_behind_the_models_back_is_still_drawn():
+    assert layout.arrange([0, 1], [(0, 1), (1, 0)]).corners.keys() == {0, 1}
+
+
+def test_a_huge_pipeline_keeps_the_nearest_tasks_and_counts_the_rest():
+    pipeline = Pipeline(1000, [Edge(n, n + 1, "stop") for n in range(1999)])
+    assert (pipeline.size, len(pipeline.shown)) == (2000, MOST_NODES)
+    assert pipeline.shown >= set(range(970, 1030))
+    assert dict(pipeline.cut) == {min(pipeline.shown): 1, max(pipeline.shown): 1}
+
+
+def test_a_pause_fails_dependents_until_a_skip_edge_and_idles_after_tasks():
+    edges = [
+        Edge(1, 2, "skip"),
+        Edge(2, 3, "stop"),
+        Edge(2, 4, "skip"),
+        Edge(1, 5, "stop"),
+        Edge(5, 6, "stop"),
+    ]
+    is_after = {2: False, 3: True, 4: False, 5: True, 6: True}
+    assert consequences({1}, [*edges, Edge(1, 7, "stop")], is_after) == ({2, 3}, {5, 6})
+
+
+def test_only_one_clock_behind_a_task_sets_its_pace():
+    edges = [Edge(*pair, "stop") for pair in [(1, 2), (1, 3), (2, 4), (3, 4), (4, 5), (9, 5)]]
+    assert pacemakers({2, 3, 4, 5}, edges) == {2: 1, 3: 1, 4: 1}
+
+
+def test_long_names_keep_both_ends():
+    assert shorten("shop.jobs.report_for_region 12", 21) == "shop.jobs.…_region 12"
+    assert shorten("毎" * 20, 21) == "毎" * 5 + "…" + "毎" * 5
