@@ -28,12 +28,13 @@ SEED = int(os.environ.get("SOAK_SEED", 1))
 JOURNAL_BYTES_BETWEEN_FAULTS = 100 * RUNS // FAULTS if FAULTS else 2_000  # about 100 a run
 LEASE = 1.0
 SCHEDULERS = 3
+WORKERS = 32 if FAULTS else 6
 
 
 def add_load(site):
     common = {"starts_at": utcnow() + timedelta(seconds=1), "retries": 2, "retry_delay": "50ms"}
-    for n in range(12):
-        site.add("@every 50ms", name=f"quick {n}", overlap="allow", **common)
+    for n in range(WORKERS):
+        site.add("@every 100ms", name=f"quick {n}", overlap="allow", **common)
     for n in range(4):
         site.add("@every 200ms", name=f"gapless {n}", catch_up="all", overlap="queue", **common)
     site.add("@every 200ms", name="slow", job={"seconds": 0.7}, **common)
@@ -59,7 +60,7 @@ class Faults:
         self.pending = self.pending or self.random.sample(self.kinds, len(self.kinds))
         fault = self.pending.pop()
         for _ in range(SCHEDULERS - len(self.site.alive())):
-            self.site.start(workers=6, wait=False, LEASE=f"{LEASE}s")
+            self.site.start(workers=WORKERS, wait=False, LEASE=f"{LEASE}s")
         size = self.journal_size()
         wait_for(lambda: self.journal_size() > size + JOURNAL_BYTES_BETWEEN_FAULTS, timeout=120)
         leader = wait_for(self.site.leader)
@@ -134,7 +135,7 @@ def test_random_faults_leave_no_run_doubled_unaccounted_for_or_stuck(site):
 
     while faults.done.total() < FAULTS or len(faults.done) < len(faults.kinds) or started.count() < RUNS:
         faults.inject()
-    site.start(workers=6, LEASE=f"{LEASE}s")
+    site.start(workers=WORKERS, LEASE=f"{LEASE}s")
     violations = site.finish(timeout=120)
 
     endings = Counter(reason or state for state, reason in Run.objects.values_list("state", "reason"))
