@@ -16,7 +16,7 @@ TYPES = {"module": str, "defaults": dict, "retired": bool, "paused_by_retirement
 
 def records() -> dict[int, Record]:
     """By task id, with prerequisites by name."""
-    found: dict[int, Any] = {row.pop("task"): row for row in Declaration.objects.values("task", *TYPES)}  # type: ignore[misc]
+    found: dict[int, Any] = {row.pop("task"): row for row in Declaration.objects.values("task", *TYPES)}
     ids = {edge["task"] for record in found.values() for edge in record["defaults"]["after"]}
     names = Task.objects.values_list("pk", "name")
     name_of = {pk: name for batch in batched(ids) for pk, name in names.filter(pk__in=batch)}

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from unittest import mock
+from zoneinfo import ZoneInfo
 
 import pytest
 import time_machine
@@ -156,3 +157,16 @@ def test_repeating_after_django_q_has_moved_on_changes_neither_side(clock, setti
     assert imported("django-q") == [("unchanged", "")] * 2
     assert len(api.list_tasks()) == 2
     assert list(Schedule.objects.values()) == source
+
+
+@pytest.mark.parametrize("kind", ["H", "D", "M", "Y"])
+def test_without_use_tz_its_times_are_local(settings, kind):
+    settings.USE_TZ = False
+    row = schedule(kind, "2031-03-01 00:30")
+    expected = [row.next_run]
+    while len(expected) < 30:
+        expected.append(row.calculate_next_run(expected[-1]))
+    task = resumed()
+    assert [
+        at.astimezone(ZoneInfo("Europe/Paris")).replace(tzinfo=None) for at in our_times(task, 30)
+    ] == expected
