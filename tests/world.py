@@ -31,7 +31,7 @@ class World:
         self.replace_scheduler()
 
     def add(self, name, schedule="@manual", **fields):
-        return api.add(schedule, JOB, name=name, **fields)
+        return api.add(schedule, JOB, name=name, **{"timezone": "UTC", **fields})
 
     def replace_scheduler(self):
         """As after `kill -9`: the jobs die, and the next scheduler knows only what is stored."""

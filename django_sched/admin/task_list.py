@@ -67,7 +67,7 @@ class TaskChangeList(ChangeList):
             task.standing, task.recent = standings[task.pk], recent[task.pk]
             task.declared, task.changelist = declarations.get(task.pk), self
 
-    def url_for_result(self, result: Task) -> str:
+    def url_for_result(self, result: Any) -> str:
         return self.links.task_url(result.pk)
 
 
@@ -82,7 +82,7 @@ def _tags(task: Task, source: Declared | None) -> SafeString:
     if source and source.overrides:
         values = (f"{each.label}: {Truncator(each.in_code).chars(80)}" for each in source.overrides)
         labels = listing((each.label for each in source.overrides), 3)
-        tags.append((_("In the code: %s") % "; ".join(values), format_html(_("overridden: {}"), labels)))
+        tags.append((_("In the code: %s") % "; ".join(values), format_html(str(_("overridden: {}")), labels)))
     return format_html_join("", ' <span class="sched-tag" title="{}">{}</span>', tags)
 
 

@@ -24,15 +24,15 @@ logger = logging.getLogger("django_sched")
 
 
 def describe() -> bytes:
-    holder = settings._wrapped
+    holder = current = vars(settings)["_wrapped"]
     while isinstance(holder, UserSettingsHolder):  # from override_settings() or settings.configure()
         holder = holder.default_settings
     module_name = getattr(holder, "SETTINGS_MODULE", None)
     module = sys.modules.get(module_name or "")
     changed = {}
-    for name in dir(settings._wrapped):
+    for name in dir(current):
         if name.isupper() and name not in ("SETTINGS_MODULE", "DATABASES"):
-            value = getattr(settings._wrapped, name)
+            value = getattr(current, name)
             if name == "SCHED" or value is not getattr(module, name, getattr(global_settings, name, ...)):
                 changed[name] = value
     values = _pickle_each(changed)

@@ -10,4 +10,15 @@ from django_sched.models.release import Release
 from django_sched.models.run import Run
 from django_sched.models.task import Task
 
-__all__ = ["Alert", "Command", "Cursor", "Declaration", "Dependency", "Lease", "Node", "Release", "Run", "Task"]
+__all__ = [
+    "Alert",
+    "Command",
+    "Cursor",
+    "Declaration",
+    "Dependency",
+    "Lease",
+    "Node",
+    "Release",
+    "Run",
+    "Task",
+]

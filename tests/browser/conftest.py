@@ -40,7 +40,9 @@ def page(browser, live_server, transactional_db, admin_client):
     context = browser.new_context(base_url=live_server.url, viewport={"width": 1400, "height": 900})
     context.set_default_timeout(PATIENCE_MS)
     cookies = admin_client.cookies.items()
-    context.add_cookies([{"name": name, "value": each.value, "url": live_server.url} for name, each in cookies])
+    context.add_cookies(
+        [{"name": name, "value": each.value, "url": live_server.url} for name, each in cookies]
+    )
     page, faults = context.new_page(), []
     page.on("pageerror", faults.append)
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
