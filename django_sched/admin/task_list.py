@@ -59,6 +59,8 @@ class TaskChangeList(ChangeList):
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
+        if not self.queryset.query.has_filters():  # or the page would offer to "show all"
+            self.full_result_count = self.result_count
         self.links = Links(self.model_admin.admin_site.name)
         tasks: list[Any] = list(self.result_list)
         standings, declarations = standing.standings(tasks), declared(tasks)

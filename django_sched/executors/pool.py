@@ -124,8 +124,8 @@ class Pool:
                 self._fail_unstarted(job, str(reason))
                 self._wake()
             for worker in self._workers.values():
-                if worker.job and worker.job.run_id == run_id and not worker.leaving:
-                    worker.interrupt(str(reason), self._grace)
+                if worker.job and worker.job.run_id == run_id:
+                    self._interrupt(worker, str(reason))
                     self._wake()
 
     def snapshots(self) -> list[Snapshot]:
@@ -214,9 +214,7 @@ class Pool:
         elif not worker.pid:  # its boot hangs
             self._close_launcher()
         elif worker.job:
-            self._hear_worker(worker)  # if this process was frozen, the job may have ended in time
-            if worker.job and not worker.leaving:
-                worker.interrupt(Reason.TIMEOUT.value, self._grace)
+            self._interrupt(worker, Reason.TIMEOUT.value)
         elif self._staying() > self._floor(now):
             worker.dismiss(self._grace)
         else:
@@ -319,6 +317,11 @@ class Pool:
             worker.dismiss(self._grace)
 
     # Endings.
+
+    def _interrupt(self, worker: WorkerHandle, reason: str) -> None:
+        self._hear_worker(worker)  # the job may have ended, above all if this process was frozen
+        if worker.job and not worker.leaving:
+            worker.interrupt(reason, self._grace)
 
     def _bury(self, worker: WorkerHandle) -> None:
         if worker.job:  # it may have answered just before it died

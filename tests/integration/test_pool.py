@@ -1,7 +1,9 @@
 """What becomes of a job in a real worker."""
 
 import json
+import select
 import signal
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -138,6 +140,18 @@ def test_the_first_reason_to_stop_wins(pool):
     pool.stop(hung.run_id, "cancelled")
     pool.stop(hung.run_id, "lost")
     assert pool.outcome().reason == "cancelled"
+
+
+def test_a_stop_that_comes_after_the_end_leaves_the_outcome_alone():
+    unblocked = threading.Event()
+    with DrivenPool(1) as pool:
+        pool._notify = lambda: (pool.notified.set(), unblocked.wait(60))  # so that its thread hears no more
+        pool.run("fail", "not at all")
+        pool.submit(quick := job("fail", "not at all"))
+        assert select.select([worker.channel.socket for worker in pool._workers.values()], [], [], 60)[0]
+        pool.stop(quick.run_id, "cancelled")
+        unblocked.set()
+        assert pool.outcome().reason == ""
 
 
 def test_a_job_can_be_stopped_as_it_is_handed_over(pool):

@@ -34,5 +34,5 @@
   });
   document.addEventListener("sched:drawn", (event) => prepare(event.target));
   prepare(document);
-  addEventListener("load", () => document.querySelectorAll(".sched-node[aria-current]").forEach(centre));
+  addEventListener("load", () => document.querySelectorAll(".sched-node[aria-current], text.sched-now").forEach(centre));
 }
