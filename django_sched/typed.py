@@ -1,8 +1,13 @@
 """Text as people type and paste it."""
 
 import unicodedata
+from contextlib import suppress
+from datetime import date, datetime, time, tzinfo
 
+from django.core.exceptions import ValidationError
+from django.utils.dateparse import parse_datetime
 from django.utils.text import Truncator
+from django.utils.translation import gettext as _
 
 _PUNCTUATION = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
@@ -17,6 +22,23 @@ def tidy(text: str) -> str:
     """Plain punctuation and single spaces, without invisible characters or surrounding quotes."""
     plain = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
     return " ".join(plain.split()).strip("\"' ")
+
+
+def moment(typed: str | date, zone: tzinfo, day_at: time = time.min) -> datetime:
+    """A date and time, in `zone` unless it has an offset. A bare date means `day_at` on that day."""
+    if isinstance(typed, datetime):
+        return typed.replace(tzinfo=typed.tzinfo or zone)
+    text = tidy(str(typed)).upper().replace(" UTC", "Z")
+    with suppress(ValueError):
+        bare_date = ":" not in text and len(text) <= len("2027-03-01")
+        at = parse_datetime(f"{text} {day_at}" if bare_date else text)
+        if at and not 1900 <= at.year < 9000:
+            raise ValidationError(_("Check the year of %s.") % quoted(typed))
+        if at:
+            return at.replace(tzinfo=at.tzinfo or zone)
+    raise ValidationError(
+        _('%s is not a time. Write the year first: "2027-03-01" or "2027-03-01 09:00".') % quoted(typed)
+    )
 
 
 def quoted(text: object) -> str:

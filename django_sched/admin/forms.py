@@ -1,14 +1,12 @@
 """The task's own fields, and the range of a backfill."""
 
 from collections.abc import Callable, Iterable
-from datetime import datetime, time
 from functools import cache
 from typing import TYPE_CHECKING, Any
 from zoneinfo import available_timezones
 
 from django import forms
 from django.conf import settings
-from django.core.exceptions import ValidationError
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -74,6 +72,10 @@ class TaskForm(ModelForm):
         super().__init__(*args, **kwargs)
         for name in self.fields.keys() & DEFAULTED:
             self.fields[name].required = False
+        for name in self.fields.keys() & {"args", "kwargs"}:
+            self.fields[name].error_messages["invalid"] = _(
+                "This is not JSON, which needs double quotes around text."
+            )
         if "timezone" in self.fields:
             self.fields["timezone"].widget.attrs["placeholder"] = settings.TIME_ZONE
         for name in self.fields.keys() & {"starts_at", "ends_at"}:
@@ -95,16 +97,3 @@ class BackfillForm(forms.Form):
     downstream = forms.BooleanField(
         label=_("Also the @after tasks that follow it"), required=False, initial=True
     )
-
-    def clean(self) -> None:
-        for name in ("start", "end"):
-            if name in self.cleaned_data and not 1970 <= self.cleaned_data[name].year < 9999:
-                self.add_error(name, ValidationError(_("Check the year.")))
-
-    def arguments(self) -> dict[str, Any]:
-        """For `api.backfill`, which reads naive times in the task's zone."""
-        return {
-            "start": datetime.combine(self.cleaned_data["start"], time.min),
-            "end": datetime.combine(self.cleaned_data["end"], time.max),
-            "downstream": self.cleaned_data["downstream"],
-        }

@@ -21,6 +21,7 @@ from django_sched.durations import describe_duration, parse_duration
 from django_sched.engine.prerequisites import wait_limit
 from django_sched.models import Task
 from django_sched.models.database import utcnow
+from django_sched.models.fields import InstantField
 from django_sched.models.forecast import forecast
 
 TIMES = 5
@@ -41,7 +42,8 @@ def as_typed(stored: Task | None, typed: QueryDict) -> tuple[Task, Waits]:
     for name in ("starts_at", "ends_at"):
         setattr(task, name, None)
         with suppress(ValidationError, OverflowError):
-            setattr(task, name, forms.SplitDateTimeField().clean([typed.get(f"{name}_{n}") for n in (0, 1)]))
+            at = forms.SplitDateTimeField().clean([typed.get(f"{name}_{n}") for n in (0, 1)])
+            setattr(task, name, InstantField().to_python(at))
     if stored and task.timing.restarts(stored.timing):
         task.restarted_at = utcnow()
     waits: dict[int, timedelta | None] = {}

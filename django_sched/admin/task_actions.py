@@ -65,9 +65,12 @@ def pause(page: Any, request: HttpRequest, queryset: QuerySet[Task]) -> HttpResp
 
 @admin.action(description=gettext_lazy("Resume selected tasks"), permissions=["pause"])
 def resume(page: Any, request: HttpRequest, queryset: QuerySet[Task]) -> None:
-    tasks = list(queryset.filter(enabled=False).only("name"))
-    size = api.resume_all(queryset)
-    page.record(request, tasks, _("Resumed."))
+    paused = list(queryset.filter(enabled=False).only("name"))
+    size = api.resume_all(queryset, retired=len(paused) == 1)
+    left = set(queryset.filter(enabled=False).values_list("pk", flat=True))
+    page.record(request, [task for task in paused if task.pk not in left], _("Resumed."))
+    if left:
+        page.message_user(request, _("Retired tasks are resumed only one at a time."), messages.WARNING)
     page.message_user(
         request, ngettext("Resumed %d task.", "Resumed %d tasks.", size) % size, messages.SUCCESS
     )
@@ -101,7 +104,7 @@ def backfill(page: SchedAdmin, request: HttpRequest, object_id: str) -> HttpResp
     runs = None
     if form.is_valid():
         try:
-            runs = api.backfill(task, **form.arguments(), dry_run=not posted, by=request.user.get_username())
+            runs = api.backfill(task, **form.cleaned_data, dry_run=not posted, by=request.user.get_username())
         except ValidationError as error:
             form.add_error(None, error.messages)
     if posted and runs is not None:

@@ -115,7 +115,7 @@ def last_outcome(own: standing.Standing, links: Links) -> SafeString:
     if not (run := own.last_ended):
         return format_html('<span class="quiet">{}</span>', _("None yet"))
     at = run.finished_at or run.scheduled_for
-    took = "" if run.duration is None else f"{describe_duration(run.duration)}, "
+    took = "" if run.duration is None else _("took %s, ") % describe_duration(run.duration)
     return two_lines(links.run(run, outcome(run)), format_html("{}{}", took, moment(at, relative(at))))
 
 

@@ -18,7 +18,7 @@ from django_sched.admin.forms import TaskForm
 from django_sched.admin.pipeline import impact_of_pausing
 from django_sched.display import listing
 from django_sched.models import Dependency, Task
-from django_sched.models.database import batched
+from django_sched.models.database import batched, utcnow
 
 LISTED = 100
 """How many tasks the page that confirms a deletion names."""
@@ -88,8 +88,15 @@ class TaskAdmin(SchedAdmin):
 
     def save_model(self, request: HttpRequest, obj: Task, form: Any, change: bool) -> None:
         super().save_model(request, obj, form, change)
-        if not change or obj.enabled or "enabled" not in form.changed_data:
-            return
+        if obj.on_timeout and not obj.timeout:
+            text = gettext("The task has no timeout, so its callback will never be called.")
+            self.message_user(request, text, messages.WARNING)
+        if "ends_at" in form.changed_data and obj.ends_at and obj.ends_at < utcnow():
+            self.message_user(request, gettext("Its end has passed, so it will not run."), messages.WARNING)
+        if change and not obj.enabled and "enabled" in form.changed_data:
+            self._warn_of_pause(request, obj)
+
+    def _warn_of_pause(self, request: HttpRequest, obj: Task) -> None:
         texts = (
             gettext("While it is paused, these fail: {}."),
             gettext("While it is paused, these do not run: {}."),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import nullcontext
-from datetime import datetime
+from datetime import date, datetime, time
 from graphlib import TopologicalSorter
 from itertools import islice, takewhile
 from typing import Any
@@ -21,6 +21,7 @@ from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.forecast import forecast
 from django_sched.states import CAUSED_BY_PREREQUISITE, Reason, State, Trigger
 from django_sched.timing import INSTANT
+from django_sched.typed import moment
 
 RunRef = Run | int
 
@@ -121,13 +122,13 @@ def _failed_because_of(cause: Run) -> list[Run]:
     return list(victims.values())
 
 
-def backfill_times(task: TaskRef, start: datetime, end: datetime) -> list[datetime]:
-    """The task's fire times from `start` to `end`, both included, up to now. Naive times are in its zone."""
+def backfill_times(task: TaskRef, start: date | str, end: date | str) -> list[datetime]:
+    """The task's fire times from `start` to `end`, both included, up to now. Its zone is the default."""
     task = get_task(task)
     schedule = task.timing.parse()
     if schedule.kind in ("after", "manual"):
         raise ValidationError(_("%s has no fire times of its own to backfill.") % task.name)
-    start, end = (at.replace(tzinfo=at.tzinfo or schedule.zone) for at in (start, end))
+    start, end = moment(start, schedule.zone), moment(end, schedule.zone, day_at=time.max)
     if end < start:
         raise ValidationError(_("The end is before the start."))
     before, end = start.astimezone(utcnow().tzinfo) - INSTANT, min(end, utcnow())
@@ -148,8 +149,8 @@ def _check_backfill_size(size: int) -> None:
 
 def backfill(
     task: TaskRef,
-    start: datetime,
-    end: datetime,
+    start: date | str,
+    end: date | str,
     *,
     downstream: bool = True,
     dry_run: bool = False,

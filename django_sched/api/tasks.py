@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta, tzinfo
+from datetime import date, datetime, timedelta, tzinfo
+from difflib import get_close_matches
 from itertools import count, islice
 from typing import Any
 
@@ -11,11 +12,13 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
+from django_sched.durations import format_duration
 from django_sched.models import Dependency, Task, graph
 from django_sched.models.command import announce
 from django_sched.models.database import batched, utcnow, writing
 from django_sched.models.forecast import forecast
 from django_sched.models.task import default_overlap
+from django_sched.typed import moment
 
 TaskRef = Task | int | str
 FIELDS = {field.name for field in Task._meta.concrete_fields if field.editable and not field.primary_key}
@@ -49,7 +52,7 @@ def _key(task: Any) -> Any:
 
 
 def add(
-    schedule: str, action: str | Callable[..., Any], *, after: After | None = None, **fields: Any
+    schedule: str | timedelta, action: str | Callable[..., Any], *, after: After | None = None, **fields: Any
 ) -> Task:
     """Validate and store a task with its prerequisites. A `name` that exists changes only what is passed."""
     with graph.editing():
@@ -109,7 +112,10 @@ def fill(task: Task, entry: Mapping[str, Any]) -> None:
         if field == "after":
             continue
         if field not in FIELDS:
-            raise ValidationError({field: _("A task has no such field.")})
+            likely = ", ".join(get_close_matches(str(field), FIELDS, 1)) or f"kwargs={{{field!r}: ...}}"
+            raise ValidationError({field: _("A task has no such field. Did you mean %s?") % likely})
+        if field == "schedule" and isinstance(value, timedelta):
+            value = f"@every {format_duration(value)}"
         if field in ("action", "on_timeout") and value:
             try:
                 value = actions.path_of(value)
@@ -151,7 +157,7 @@ def _set_prerequisites(wishes: list[tuple[Task, After | None]]) -> None:
 
 
 def _waits(after: After) -> list[Wait]:
-    items = [after] if isinstance(after, Wait | TaskRef) else after
+    items = [after] if isinstance(after, Wait | TaskRef) or callable(after) else after
     return [item if isinstance(item, Wait) else Wait(item) for item in items]
 
 
@@ -164,6 +170,8 @@ def _edges(waits: Mapping[int, list[Wait]]) -> dict[int, list[Dependency]]:
     for task_id, own in waits.items():
         by_prerequisite = {}
         for wait in own:
+            if callable(wait.task):
+                raise ValidationError(_("Give the prerequisite's task or name, not its function."))
             if not (prerequisite := found.get(_key(wait.task))):
                 raise ValidationError(_("There is no task %r.") % _key(wait.task))
             if prerequisite.pk in by_prerequisite:
@@ -178,32 +186,41 @@ def _edges(waits: Mapping[int, list[Wait]]) -> dict[int, list[Dependency]]:
 
 def remove(task: TaskRef) -> None:
     """Disable a task. Its row and history stay, and a running job finishes."""
-    remove_all(Task.objects.filter(pk=get_task(task).pk))
+    remove_all([task])
     if isinstance(task, Task):
         task.refresh_from_db(fields=["enabled"])
 
 
 def resume(task: TaskRef) -> None:
     """Enable a task. Its schedule restarts from now."""
-    resume_all(Task.objects.filter(pk=get_task(task).pk))
+    resume_all([task], retired=True)
     if isinstance(task, Task):
         task.refresh_from_db(fields=["enabled", "restarted_at"])
 
 
-def remove_all(tasks: QuerySet[Task] | None = None) -> int:
-    """Disable every task, or those of a queryset. Returns how many were enabled."""
-    return _switch(tasks, enabled=False)
+def remove_all(tasks: Iterable[TaskRef] | None = None) -> int:
+    """Disable every task, or these. Returns how many changed."""
+    return _switch(_chosen(tasks), enabled=False)
 
 
-def resume_all(tasks: QuerySet[Task] | None = None) -> int:
-    """Enable every task, or those of a queryset. Returns how many were disabled."""
-    return _switch(tasks, enabled=True, restarted_at=utcnow())
+def resume_all(tasks: Iterable[TaskRef] | None = None, *, retired: bool = False) -> int:
+    """Enable every task, or these, but retired ones only if asked. Returns how many changed."""
+    chosen = _chosen(tasks) if retired else _chosen(tasks).exclude(declaration__retired=True)
+    return _switch(chosen, enabled=True, restarted_at=utcnow())
 
 
-def _switch(tasks: QuerySet[Task] | None, *, enabled: bool, **also: Any) -> int:
+def _chosen(tasks: Iterable[TaskRef] | None) -> QuerySet[Task]:
+    if tasks is None:
+        return Task.objects.all()
+    if isinstance(tasks, QuerySet):
+        return tasks
+    several = [tasks] if isinstance(tasks, TaskRef) else tasks
+    return Task.objects.filter(pk__in=[get_task(task).pk for task in several])
+
+
+def _switch(tasks: QuerySet[Task], *, enabled: bool, **also: Any) -> int:
     with writing():
-        chosen = Task.objects.all() if tasks is None else tasks
-        ids = list(chosen.filter(enabled=not enabled).values_list("pk", flat=True))
+        ids = list(tasks.filter(enabled=not enabled).values_list("pk", flat=True))
         for batch in batched(ids):
             Task.objects.filter(pk__in=batch).update(enabled=enabled, **also)
         announce(tasks=ids)
@@ -218,9 +235,8 @@ def list_tasks() -> list[Task]:
 
 
 def upcoming(
-    schedule: str, timezone: str | tzinfo | None = None, after: datetime | None = None, count: int = 5
+    schedule: str, timezone: str | tzinfo | None = None, after: date | str | None = None, count: int = 5
 ) -> list[datetime]:
     """The next fire times, in UTC. A naive `after` is in the schedule's zone. Needs no database."""
     parsed = schedules.parse(schedule, str(timezone or ""))
-    after = after or utcnow()
-    return list(islice(parsed.times_after(after.replace(tzinfo=after.tzinfo or parsed.zone)), count))
+    return list(islice(parsed.times_after(moment(after or utcnow(), parsed.zone)), count))

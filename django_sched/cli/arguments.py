@@ -6,18 +6,16 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from copy import copy
-from datetime import date, datetime, time, tzinfo
 from difflib import SequenceMatcher, get_close_matches
 
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
-from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext as _
 
 from django_sched.cli.console import Console
 from django_sched.executors.text import storable
 from django_sched.models import Run, Task
-from django_sched.typed import quoted, tidy
+from django_sched.typed import quoted
 
 Handler = Callable[[Console, Namespace], None]
 
@@ -94,19 +92,6 @@ def find_run(typed: str) -> Run:
     if run := Run.objects.filter(pk=pk).first():
         return run
     raise ValidationError(_("There is no run %d.") % pk)
-
-
-def moment(typed: str | date, zone: tzinfo, day_at: time = time.min) -> datetime:
-    """A date and time, in `zone` unless it has an offset. A bare date means `day_at` on that day."""
-    text = tidy(str(typed)).upper().replace(" UTC", "Z")
-    with suppress(ValueError):
-        bare_date = ":" not in text and len(text) <= len("2027-03-01")
-        at = parse_datetime(f"{text} {day_at}" if bare_date else text)
-        if at and 1900 <= at.year < 9000:
-            return at.replace(tzinfo=at.tzinfo or zone)
-    raise ValidationError(
-        _('%s is not a time. Write the year first: "2027-03-01" or "2027-03-01 09:00".') % quoted(typed)
-    )
 
 
 def count(number: int, option: str, most: int) -> int:

@@ -9,6 +9,8 @@ from django.utils.translation import ngettext
 from django_sched import health
 from django_sched.cli.arguments import Subcommands
 from django_sched.cli.console import Console, Exit
+from django_sched.declarations.finding import find
+from django_sched.declarations.storing import rehearsed
 from django_sched.models import Dependency, Task
 from django_sched.transfer.faults import faults
 
@@ -20,9 +22,13 @@ def declare(subcommands: Subcommands) -> None:
 
 
 def check(console: Console, options: Namespace) -> None:
-    tasks = (Task.objects.all() if options.all else Task.objects.filter(enabled=True)).order_by("pk")
-    dependents = set(Dependency.objects.values_list("task", flat=True))
-    problems = [
+    with rehearsed(find()) as refusals:
+        tasks = list(
+            (Task.objects.all() if options.all else Task.objects.filter(enabled=True)).order_by("pk")
+        )
+        dependents = set(Dependency.objects.values_list("task", flat=True))
+    problems = [{"task": name, "field": "declaration", "problem": cause} for name, cause in refusals.items()]
+    problems += [
         {"task": task.name, "field": field, "problem": problem}
         for task in console.progress(_("Checking"), tasks)
         for field, problem in faults(task, has_prerequisites=task.pk in dependents).items()

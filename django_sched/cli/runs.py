@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from datetime import time
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -13,7 +12,7 @@ from django.utils.translation import ngettext
 
 from django_sched import api, limits
 from django_sched.cli import following
-from django_sched.cli.arguments import Subcommands, count, find_run, find_task, moment, user
+from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
 from django_sched.durations import describe_duration, parse_duration
 from django_sched.models import Run, Task
@@ -179,9 +178,7 @@ def cancel(console: Console, options: Namespace) -> None:
 
 
 def backfill(console: Console, options: Namespace) -> None:
-    task = find_task(options.task)
-    zone = task.timing.parse().zone
-    start, end = moment(options.start, zone), moment(options.end, zone, day_at=time.max)
+    task, start, end = find_task(options.task), options.start, options.end
     runs = api.backfill(
         task, start, end, downstream=not options.no_downstream, dry_run=options.dry_run, by=user()
     )

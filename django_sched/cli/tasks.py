@@ -2,15 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import api, limits, schedules
-from django_sched.cli.arguments import Subcommands, count, find_task, in_group, moment
+from django_sched.cli.arguments import Subcommands, count, find_task, in_group
 from django_sched.cli.console import Console, clock
 from django_sched.executors.text import storable
 from django_sched.models import Run, Task
@@ -49,6 +50,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
     tasks = list(
         chosen.filter(name__icontains=storable(options.text))
         .only(*LISTED, *Timing._fields)
+        .annotate(retired=F("declaration__retired"))
         .annotate(last_state=Subquery(latest.order_by("-scheduled_for", "-attempt").values("state")[:1]))
     )
     positions = forecast(tasks)
@@ -58,6 +60,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
             "state": task.last_state or State.PENDING.value,
             "next_run_at": positions[task.pk].fires_at,
             "problem": positions[task.pk].problem,
+            "retired": bool(task.retired),
         }
         for task in tasks
     ]
@@ -75,11 +78,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
                 row["id"],
                 row["name"],
                 f"{row['schedule']} ({row['timezone']})" if row["timezone"] else row["schedule"],
-                _("broken")
-                if row["problem"]
-                else clock(row["next_run_at"])
-                if row["enabled"]
-                else _("paused"),
+                _next_run(row),
                 row["state"],
                 row["action"],
             ]
@@ -90,13 +89,21 @@ def list_tasks(console: Console, options: Namespace) -> None:
         console.remark(_("`sched check --all` says what is broken."))
 
 
+def _next_run(row: dict[str, Any]) -> str:
+    if row["problem"]:
+        return _("broken")
+    if row["enabled"]:
+        return clock(row["next_run_at"])
+    return _("retired") if row["retired"] else _("paused")
+
+
 def pause(console: Console, options: Namespace) -> None:
     changed = _switch(console, options, api.remove_all)
     console.say(ngettext("Paused %d task.", "Paused %d tasks.", changed) % changed)
 
 
 def resume(console: Console, options: Namespace) -> None:
-    changed = _switch(console, options, api.resume_all)
+    changed = _switch(console, options, partial(api.resume_all, retired=bool(options.tasks)))
     console.say(ngettext("Resumed %d task.", "Resumed %d tasks.", changed) % changed)
 
 
@@ -127,9 +134,8 @@ def next_times(console: Console, options: Namespace) -> None:
             raise
         hint = _("Put the schedule in quotes, or the shell replaces each * with file names.")
         raise ValidationError([error, hint]) from None
-    after = moment(options.after, schedule.zone) if options.after else None
     times = api.upcoming(
-        schedule.text, schedule.zone, after, count(options.count, "--count", limits.BACKFILL)
+        schedule.text, schedule.zone, options.after, count(options.count, "--count", limits.BACKFILL)
     )
     local = [at.astimezone(schedule.zone) for at in times]
     description, zone = schedule.describe(), schedule.zone.key

@@ -1,6 +1,7 @@
 """Bring the tasks into line with the code, except where a person has changed them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -12,7 +13,7 @@ from django_sched.api.tasks import TaskRef, get_task
 from django_sched.declarations.finding import Declared, Found
 from django_sched.models import Declaration, Dependency, Task, graph
 from django_sched.models.command import announce
-from django_sched.models.database import alias
+from django_sched.models.database import alias, writing
 from django_sched.models.declaration import FIELDS, edge_values
 
 Stored = dict[str, Declaration]
@@ -23,14 +24,23 @@ def store(found: Found) -> list[str]:
     """Returns a sentence for each thing that needs a person. If nothing has changed, nothing is written."""
     stored, problems = _read(), []
     if not _is_stored(found, stored):
-        problems = _store_all(found)
+        text = _("%(name)s was not stored: %(cause)s")
+        problems = [text % {"name": name, "cause": cause} for name, cause in _store_all(found).items()]
         stored = _read()
     overridden = [each.task for each in stored.values() if not each.retired and each.overridden_fields()]
     return problems + [problem for task in overridden for problem in _misfits(task)]
 
 
-def _store_all(found: Found) -> list[str]:
-    problems = []
+@contextmanager
+def rehearsed(found: Found) -> Iterator[dict[str, str]]:
+    """Inside, the tasks are as `store` would leave them. Gives the cause of each refusal, by name."""
+    with writing():
+        yield {} if _is_stored(found, _read()) else _store_all(found)
+        transaction.set_rollback(True, alias())
+
+
+def _store_all(found: Found) -> dict[str, str]:
+    refusals = {}
     with graph.editing():
         stored = _read()
         for declaration in _gone(found, stored):
@@ -41,13 +51,16 @@ def _store_all(found: Found) -> list[str]:
                     if changed := _store(declared, stored):
                         stored[name.casefold()] = changed
             except (ValidationError, IntegrityError, DataError) as error:
-                cause = " ".join(error.messages) if isinstance(error, ValidationError) else error
-                problems.append(_("%(name)s was not stored: %(cause)s") % {"name": name, "cause": cause})
-    return problems
+                refusals[name] = (
+                    " ".join(error.messages) if isinstance(error, ValidationError) else str(error)
+                )
+    return refusals
 
 
 def reset(task: TaskRef, fields: Collection[str] | None = None) -> list[str]:
     """Give a declared task the code's values again: all, or those of `fields`. Returns those that changed."""
+    if unknown := set(fields or ()) - {*FIELDS, "after"}:
+        raise ValidationError(_("A task has no field %s.") % ", ".join(sorted(unknown)))
     with graph.editing():
         stored = get_task(task)
         if not (declaration := getattr(stored, "declaration", None)):

@@ -115,7 +115,7 @@ class Ledger:
             return
         if admission is Admission.REPLACE:
             running = [other.id for other in known if other.state == State.RUNNING]
-            self.store.runs.request_cancel(running)
+            self.store.runs.request_cancel(running, by=_("a newer run"))
             announce(runs=running)
             error = _("A newer run replaced it.")
             self.end_pending(

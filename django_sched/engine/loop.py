@@ -165,7 +165,7 @@ class Loop:
         if self._trouble:
             logger.info("The database answers again.")
         if role == "stopping" and self._role != role:
-            logger.info("Stopping; waiting for %d running jobs.", self.owner.busy)
+            logger.info("Stopping. Jobs still running: %d.", self.owner.busy)
         elif self._role != role:
             logger.info(
                 "Scheduler %s is ready: %s, with up to %d workers.", self.owner.name, role, self.owner.workers

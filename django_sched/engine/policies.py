@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from django_sched import limits
 from django_sched.engine.records import Phase, RunRow, Spec
-from django_sched.states import CatchUp, Overlap, Reason, Trigger
+from django_sched.states import CatchUp, Overlap, Reason, State, Trigger
 from django_sched.timing import Position, Stretch
 
 ON_TIME = timedelta(minutes=1)
@@ -59,7 +59,10 @@ def admit(spec: Spec, run: RunRow, ahead: Collection[RunRow]) -> Admission:
         return Admission.JOIN if len(ahead) < limits.UNENDED_RUNS else Admission.SKIP
     if spec.overlap == Overlap.REPLACE:
         return Admission.REPLACE
-    return Admission.JOIN if spec.overlap == Overlap.QUEUE and len(ahead) == 1 else Admission.SKIP
+    # A run that the last scheduler left pending was not slow, and must not displace the latest occurrence.
+    inherited = run.trigger == Trigger.CATCH_UP and all(other.state == State.PENDING for other in ahead)
+    queues = spec.overlap == Overlap.QUEUE or inherited
+    return Admission.JOIN if queues and len(ahead) == 1 else Admission.SKIP
 
 
 def in_backlog(spec: Spec, run: RunRow) -> bool:

@@ -136,6 +136,9 @@ class Migration(migrations.Migration):
                             ("allow", "Run both at once"),
                             ("replace", "Cancel the earlier run"),
                         ],
+                        error_messages={
+                            "invalid_choice": "%(value)r is not one of: skip, queue, allow, replace."
+                        },
                         help_text="By default the new run is skipped; for an @after task, one waits its turn.",
                         max_length=10,
                         verbose_name="if an earlier run has not ended",
@@ -150,6 +153,7 @@ class Migration(migrations.Migration):
                             ("all", "Run them all, oldest first"),
                         ],
                         default="latest",
+                        error_messages={"invalid_choice": "%(value)r is not one of: latest, skip, all."},
                         max_length=10,
                         verbose_name="occurrences missed while nothing was scheduling",
                     ),
@@ -423,6 +427,7 @@ class Migration(migrations.Migration):
                     models.CharField(
                         choices=[("stop", "fail this task too"), ("skip", "run anyway")],
                         default="stop",
+                        error_messages={"invalid_choice": "%(value)r is not one of: stop, skip."},
                         max_length=10,
                         verbose_name="if it fails",
                     ),

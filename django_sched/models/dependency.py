@@ -4,7 +4,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_sched.models.database import PrimaryQuerySet
-from django_sched.models.fields import TextDurationField
+from django_sched.models.fields import TextDurationField, one_of
 from django_sched.models.task import Task
 from django_sched.states import OnFailure
 
@@ -23,7 +23,7 @@ class Dependency(models.Model):
         help_text=_("Blank means 1 minute, or no limit for an @after task."),
     )
     on_failure = models.CharField(
-        _("if it fails"), max_length=10, choices=OnFailure, default=OnFailure.STOP.value
+        _("if it fails"), max_length=10, **one_of(OnFailure), default=OnFailure.STOP.value
     )
 
     objects = PrimaryQuerySet["Dependency"].as_manager()

@@ -3,8 +3,12 @@ from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils import timezone
+from django.utils.text import format_lazy
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from django_sched.durations import format_duration, parse_duration
 
@@ -24,7 +28,10 @@ class InstantField(DateTimeField):
             return None
         if timezone.is_naive(instant):
             instant = instant.replace(tzinfo=timezone.get_default_timezone())
-        return instant.astimezone(UTC)
+        try:
+            return instant.astimezone(UTC)
+        except OverflowError:
+            raise ValidationError(_("Check the year.")) from None
 
     def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
         if not prepared:
@@ -45,6 +52,12 @@ class InstantField(DateTimeField):
         if value.tzinfo and connection.features.supports_timezones:
             return value.astimezone(UTC)
         return value.replace(tzinfo=UTC)
+
+
+def one_of(choices: type[models.TextChoices]) -> dict[str, Any]:
+    """A field's options, with a refusal that lists the choices."""
+    refusal = format_lazy(gettext_lazy("%(value)r is not one of: {}."), ", ".join(choices.values))
+    return {"choices": choices, "error_messages": {"invalid_choice": refusal}}
 
 
 class TextDurationFormField(forms.Field):

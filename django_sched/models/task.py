@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django_sched import limits, schedules
 from django_sched.models import validation
 from django_sched.models.database import PrimaryQuerySet, utcnow, writing
-from django_sched.models.fields import InstantField, TextDurationField
+from django_sched.models.fields import InstantField, TextDurationField, one_of
 from django_sched.states import CatchUp, Overlap, State
 from django_sched.timing import Timing
 
@@ -62,14 +62,14 @@ class Task(models.Model):
     overlap = models.CharField(
         _("if an earlier run has not ended"),
         max_length=10,
-        choices=Overlap,
+        **one_of(Overlap),
         blank=True,
         help_text=_("By default the new run is skipped; for an @after task, one waits its turn."),
     )
     catch_up = models.CharField(
         _("occurrences missed while nothing was scheduling"),
         max_length=10,
-        choices=CatchUp,
+        **one_of(CatchUp),
         default=CatchUp.LATEST.value,
     )
     catch_up_window = TextDurationField(

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from typing import Any, TextIO
 
 from asgiref.sync import async_to_sync
@@ -31,6 +32,7 @@ def call(job: Job) -> Outcome:
     def on_progress(done: int, total: int | None) -> None:
         progress.update(progress_done=done, progress_total=total)
 
+    on_error = partial(_on_error, sys.stderr)
     with ExitStack() as stack:
         for connection in connections.all(initialized_only=True):
             if connection.in_atomic_block:
@@ -38,7 +40,7 @@ def call(job: Job) -> Outcome:
         stack.enter_context(redirect_stdout(_Tee(sys.stdout, output)))
         stack.enter_context(redirect_stderr(_Tee(sys.stderr, output)))
         # The active time zone and language are context variables, so they end with the job.
-        outcome = contextvars.copy_context().run(execute, job, on_progress, _on_error, _resolve)
+        outcome = contextvars.copy_context().run(execute, job, on_progress, on_error, _resolve)
     if progress:
         Run.objects.filter(pk=job.run_id).update(**progress)
     return outcome._replace(output=output.text())
@@ -57,11 +59,12 @@ def _as_if_autocommit(connection: Any) -> Iterator[None]:
     del connection.run_on_commit[waiting:]
 
 
-def _on_error(job: Job, error: BaseException) -> None:
+def _on_error(stderr: TextIO, job: Job, error: BaseException) -> None:
     # Ctrl-C, pytest.fail() and the like are meant for the test runner.
     if not isinstance(error, Exception | SystemExit | asyncio.CancelledError):
         raise error
-    log_failure(job, error)
+    with redirect_stderr(stderr):  # as in a worker, the traceback is not part of the output
+        log_failure(job, error)
 
 
 def _resolve(path: str) -> actions.Action:

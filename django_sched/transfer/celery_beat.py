@@ -95,7 +95,8 @@ def _action(draft: Draft, name: str, app: Any) -> None:
     try:
         draft.fields["action"] = actions.resolve(name).path
     except ValidationError as error:
-        raise ValidationError([_("Celery knows no task named %s.") % quoted(name), error]) from None
+        text = _("Celery knows no task named %s. Does your project import its Celery app?")
+        raise ValidationError([text % quoted(name), error]) from None
     draft.notes.append(_("Celery knows no task of that name, so it was read as an import path."))
 
 

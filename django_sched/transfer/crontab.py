@@ -25,7 +25,8 @@ _VARIABLES_NAMED = 10
 def read(data: bytes, timezone: str) -> list[Source]:
     text = data.decode("utf-8-sig", "replace")
     if "\0" in text:
-        raise ValidationError(_("The file is not UTF-8 text. Save it as UTF-8."))
+        number = text.count("\n", 0, text.index("\0")) + 1
+        raise ValidationError(_("Line %d has a NUL byte. Save the file as UTF-8 text.") % number)
     variables = {"CRON_TZ": timezone and schedules.get_zone(timezone).key}
     # Those that the file uses itself are abbreviations, and not meant for the jobs.
     expanded = _CRON_VARIABLES | set(re.findall(r"\$\{?(\w+)", text))

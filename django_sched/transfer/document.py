@@ -148,7 +148,9 @@ def _values(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
             except ValidationError as error:
                 raise ValidationError(f"{name}: {' '.join(error.messages)}") from None
             except (TypeError, ValueError, OverflowError, RecursionError):
-                message = _("%(field)s: %(value)s cannot be stored there.")
+                message = _(
+                    "%(field)s: %(value)s cannot be stored: it has the wrong type or size, NaN or a NUL."
+                )
                 raise ValidationError(message % {"field": name, "value": quoted(record[name])}) from None
     return values
 

@@ -1,5 +1,5 @@
 import threading
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -62,6 +62,12 @@ def test_adding_a_name_again_changes_only_what_is_passed():
         ({"action": lambda: None}, "action", "lambda"),
         ({"on_timeout": "os.abort"}, "on_timeout", "ALLOWED_ACTIONS"),
         ({"args": [1, 2]}, "args", "argument"),
+        ({"schedule": timedelta(milliseconds=1)}, "schedule", "MIN_INTERVAL"),
+        ({"overlap": "Queue"}, "overlap", "skip, queue, allow, replace"),
+        ({"timout": "3s"}, "timout", "Did you mean timeout"),
+        ({"region": "eu"}, "region", "kwargs={'region'"),
+        ({"after": [basic.nothing]}, "after", "not its function"),
+        ({"ends_at": "9999-12-31 23:00-05:00"}, "ends_at", "year"),
         ({"args": "eu"}, "args", "JSON list"),
         ({"args": [float("nan")]}, "args", "not JSON"),
         ({"args": ["a\0b"]}, "args", "Null"),
@@ -205,6 +211,17 @@ def test_both_passes_of_a_repeated_hour_are_stored_apart(settings, use_tz):
 
     assert [run.scheduled_for for run in task.runs.order_by("scheduled_for")] == times
     assert Run.objects.filter(scheduled_for__gt=times[0]).aggregate(at=Max("scheduled_for"))["at"] == times[1]
+
+
+@pytest.mark.parametrize("days", [(date(2024, 2, 28), date(2024, 2, 29)), ("2024-02-28", "2024-02-29")])
+def test_a_range_of_days_includes_the_last(days):
+    task = api.add("0 23 * * *", basic.nothing, timezone="America/Chicago")
+    assert api.backfill_times(task, *days) == api.upcoming(task.schedule, task.timezone, days[0], count=2)
+
+
+def test_several_tasks_are_paused_by_name():
+    _, b, c = add("a"), add("b"), add("c")
+    assert (api.remove_all(["a", b]), api.list_tasks()) == (2, [c])
 
 
 def test_tasks_survive_a_fixture():

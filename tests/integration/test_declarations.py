@@ -11,6 +11,7 @@ from django_sched import api, declarations, testing
 from django_sched.declarations.checks import check_declarations
 from django_sched.models import Task
 from django_sched.models.database import alias
+from tests.commands import sched
 from tests.declaring import MODULE, code  # noqa: F401
 from tests.testapp.jobs import basic
 
@@ -271,3 +272,29 @@ def test_a_declaration_that_no_scheduler_would_find_is_an_error(check, tmp_path,
 
     assert id == "django_sched.E010"
     assert "declared in elsewhere" in text
+
+
+def test_a_retired_task_is_resumed_only_by_name(deploy):
+    deploy(job("a"), job("b"))
+    deploy(job("a"))
+    sched("pause", "--all")
+    sched("resume", "--all")
+    assert [task.name for task in api.list_tasks()] == ["a"]
+    assert "retired" in sched("list", "b").out
+    sched("resume", "b")
+    assert api.get_task("b").enabled
+
+
+def test_sched_check_judges_the_tasks_as_this_code_would_store_them(deploy, code):  # noqa: F811
+    deploy(job("gone"))
+    api.add("@daily", basic.nothing, name="taken")
+    code(job("new") + job("taken"))
+    answer = sched("check", "--json").json
+    assert [(each["task"], each["field"]) for each in answer["problems"]] == [("taken", "declaration")]
+    assert {task.name for task in api.list_tasks()} == {"gone", "taken"}
+
+
+def test_reset_refuses_a_misspelt_field(deploy):
+    deploy(job("a"))
+    with pytest.raises(ValidationError, match="scheduel"):
+        declarations.reset("a", ["scheduel"])

@@ -135,14 +135,14 @@ def test_an_import_updates_by_name_and_tells_the_scheduler(path):
         ({"args": [float("nan")]}, "cannot be stored"),
         ({"args": ["\0"], "enabled": False}, "cannot be stored"),
         ({"description": "\ud800"}, "cannot be stored"),
-        ({"overlap": "sometimes"}, "not a valid choice"),
+        ({"overlap": "sometimes"}, "is not one of"),
         ({"name": "x" * 201}, "at most 200"),
         ({"name": "good"}, "Two entries"),
         ({"declared": {"module": "x"}}, "is not as"),
         ({"name": None}, "It lacks: name"),
         ({"after": ["nonesuch"]}, "neither in the file"),
         ({"after": ["bad"]}, "cycle"),
-        ({"after": [{"task": "good", "on_failure": "panic"}]}, "not a valid choice"),
+        ({"after": [{"task": "good", "on_failure": "panic"}]}, "is not one of"),
     ],
 )
 def test_one_bad_task_stops_the_whole_import(path, task, cause):

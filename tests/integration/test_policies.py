@@ -67,6 +67,16 @@ def test_catch_up(world, schedule, fields, outage, history):
     assert world.history("a") == history
 
 
+def test_a_catch_up_waits_behind_a_run_that_the_last_scheduler_left_pending(world):
+    world.add("a", "@hourly")
+    world.workers, world.instant["a"] = 0, ""
+    world.advance("61m")
+    world.workers = 8
+    world.outage("1h")
+    world.settle()
+    assert world.history("a") == ["60 completed", "120 completed"]
+
+
 def test_catching_up_all_is_capped_one_at_a_time_and_leaves_no_gap(world):
     world.add("a", "* * * * *", catch_up="all", overlap="allow")
     world.outage(f"{limits.CATCH_UP + 5}m")

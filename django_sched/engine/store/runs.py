@@ -108,11 +108,10 @@ class RunStore:
             WHERE id = %s AND sent_at IS NOT NULL AND {MAY_START}"""
         return self.sql.execute(statement, [self.owner, now, run_id]) == 1
 
-    def request_cancel(self, run_ids: list[int]) -> None:
-        self.sql.execute(
-            "UPDATE {run} SET cancel_requested = TRUE WHERE id IN ({ids}) AND finished_at IS NULL",
-            ids=run_ids,
-        )
+    def request_cancel(self, run_ids: list[int], by: str) -> None:
+        statement = """UPDATE {run} SET cancel_requested = TRUE, cancelled_by = %s
+            WHERE id IN ({ids}) AND finished_at IS NULL AND NOT cancel_requested"""
+        self.sql.execute(statement, [by], run_ids)
 
     def record(self, outcomes: list[Outcome]) -> bool:
         """Returns whether all were still running. Otherwise they were written before, or given up as lost."""
