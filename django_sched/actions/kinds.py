@@ -65,7 +65,14 @@ class Function(Action):
         self.path = path
         self.signature = str(self._signature)
         self.doc = inspect.getdoc(function) or ""
+        self._fitting: tuple[int, set[str]] | None = None
         self.takes_argument = self._fault([None], {}) is None
+
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        # Binding takes longer than a quick job, and depends only on this shape.
+        if not (type(args) is list and type(kwargs) is dict and self._fitting == (len(args), kwargs.keys())):
+            super().check_arguments(args, kwargs)
+            self._fitting = len(args), set(kwargs)
 
     def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
         field = "args"
@@ -93,7 +100,7 @@ class Function(Action):
             if self._target.takes_context:
                 args = (task_context(self._library, self._target, args, kwargs), *args)
         result = function(*args, **kwargs)
-        return self.finish(result) if inspect.isawaitable(result) else result
+        return self.finish(result) if result is not None and inspect.isawaitable(result) else result
 
     def finish(self, job: Awaitable[Any]) -> Any:
         # Not async_to_sync: its loop runs in another thread, which a timeout cannot interrupt.

@@ -97,7 +97,7 @@ class WorkerHandle:
         self.output = Output()
         self._last_snapshot: tuple[int, int | None, int | None] = (0, None, None)
         self.board.clear()
-        self.unsent = wire.frame(tuple(job))
+        self.unsent = wire.frame(job.pack())
         self.send_more()
 
     def send_more(self) -> None:
@@ -159,15 +159,15 @@ class WorkerHandle:
             return False
         return now - self.killed_at > _REAP_SECONDS or not wire.kill_group(self.pid, 0)
 
-    def answer(self, fields: tuple[Any, ...]) -> Outcome | None:
+    def answer(self, job: Job, fields: tuple[Any, ...]) -> Outcome | None:
         """The job's outcome, unless that must wait until its children have stopped too."""
         if self.stop_reason:
-            self.where = Outcome._make((self.job, *fields, "")).error
+            self.where = Outcome.unpack(job, fields, "").error
             self.kill()
             return None
         self.read_output()
-        job, self.job = self.job, None
-        return Outcome._make((job, *fields, self.output.text()))
+        self.job = None
+        return Outcome.unpack(job, fields, self.output.text())
 
     def failure(self, job: Job) -> Outcome:
         """The outcome of a job that was stopped, or that took its worker down."""

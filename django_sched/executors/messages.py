@@ -1,7 +1,7 @@
-"""What the engine and a worker say to each other. Plain values, so that they cross a pipe cheaply."""
+"""What the engine and a worker say to each other. Times are packed, because they are slow to pickle."""
 
-from datetime import datetime, timedelta
-from typing import NamedTuple
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
@@ -20,6 +20,14 @@ class Job(NamedTuple):
     """Call `on_timeout` for this run, whose timeout is already recorded, instead of `action`."""
     once: bool = False
 
+    def pack(self) -> tuple[Any, ...]:
+        """Without the timeout, which the pool enforces."""
+        return *self[:3], self.scheduled_for.isoformat(), *self[4:8], None, *self[9:]
+
+    @classmethod
+    def unpack(cls, fields: tuple[Any, ...]) -> "Job":
+        return cls._make((*fields[:3], datetime.fromisoformat(fields[3]), *fields[4:]))
+
 
 class Outcome(NamedTuple):
     job: Job
@@ -31,6 +39,15 @@ class Outcome(NamedTuple):
     result: str | None = None
     """JSON text that every supported database accepts."""
     output: str = ""
+
+    def pack(self) -> tuple[Any, ...]:
+        """Without the job and the output, which the pool has."""
+        return self.reason, self.started_at.timestamp(), self.duration.total_seconds(), self.error, self.result
+
+    @classmethod
+    def unpack(cls, job: Job, fields: tuple[Any, ...], output: str) -> "Outcome":
+        reason, at, seconds, error, result = fields
+        return cls(job, reason, datetime.fromtimestamp(at, UTC), timedelta(0, seconds), error, result, output)
 
 
 class Snapshot(NamedTuple):

@@ -309,7 +309,7 @@ class Pool:
             self._booted.set()
         else:
             fields, reusable = message
-            if outcome := worker.answer(fields):
+            if worker.job and (outcome := worker.answer(worker.job, fields)):
                 self._outcomes.append(outcome)
         if worker.is_idle and reusable and not worker.parent.closed:
             worker.deadline = time.monotonic() + IDLE_SECONDS

@@ -1,5 +1,6 @@
 """A worker process: it takes one job at a time from the pool, and answers with its outcome."""
 
+import _signal  # type: ignore[import-not-found]
 import contextvars
 import faulthandler
 import os
@@ -12,8 +13,8 @@ from datetime import UTC, datetime, timedelta
 from types import FrameType
 
 from django.core.cache import caches
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 from django.utils.translation import gettext as _
 
 from django_sched import limits
@@ -36,7 +37,8 @@ class Worker:
         self._board = wire.Board(ends.board)
         self._capture = Capture(ends.output)
         self._in_job = self._interrupted = False
-        self._connected: list[BaseDatabaseWrapper] = []
+        self._connected: set[BaseDatabaseWrapper] = set()
+        connection_created.connect(self._note_connection)
         self._jobs = 0
 
         launcher.ignore_shutdown_signals()  # again: the project's imports may have set handlers
@@ -59,11 +61,11 @@ class Worker:
                 for fields in self._channel.receive():
                     self._board.begin()
                     # The active time zone and language are context variables, so they end with the job.
-                    outcome = contextvars.copy_context().run(self._run, Job._make(fields))
+                    outcome = contextvars.copy_context().run(self._run, Job.unpack(fields))
                     if os.getpid() != self._pid:  # the job forked, and its child came back here
                         os._exit(bool(outcome.reason))
                     reusable = self._release_connections() and self._is_reusable()
-                    self._channel.send((outcome[1:-1], reusable))
+                    self._channel.send((outcome.pack(), reusable))
 
     def _run(self, job: Job) -> Outcome:
         self._jobs += 1
@@ -92,11 +94,15 @@ class Worker:
             with self._capture.suspended(), suppress(Exception):
                 log_failure(job, error)
 
+    def _note_connection(self, connection: BaseDatabaseWrapper, **kwargs: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._connected.add(connection)
+
     def _release_connections(self) -> bool:
         """Do what Django does between requests, and say whether the connections can be used again."""
-        self._connected, usable = [], True
+        connected, self._connected, usable = self._connected, set(), True
         try:
-            for connection in connections.all(initialized_only=True):
+            for connection in connected:
                 connection.queries_log.clear()
                 if connection.in_atomic_block:
                     usable = False
@@ -104,7 +110,7 @@ class Worker:
                     print(_("The job left a transaction open. It was rolled back."), file=sys.__stderr__)
                 elif connection.connection is not None:
                     connection.close_if_unusable_or_obsolete()
-                    self._connected.append(connection)
+                    self._connected.add(connection)
         except Exception:
             return False
         return usable
@@ -130,7 +136,7 @@ def _process_state() -> tuple[object, ...]:
         sys.stdout is None or getattr(sys.stdout, "closed", False),
         sys.stderr is None or getattr(sys.stderr, "closed", False),
         os.getcwd(),
-        [signal.getsignal(number) for number in _HANDLED],
+        [*map(_signal.getsignal, _HANDLED)],  # signal.getsignal takes longer than a quick job
         _lasting_threads(),
         # A child that has ended may have left children of its own.
         resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt,
@@ -139,6 +145,8 @@ def _process_state() -> tuple[object, ...]:
 
 def _lasting_threads() -> list[threading.Thread]:
     """Daemon threads are left out: libraries keep them for the life of a process."""
+    if threading.active_count() == 1:
+        return []
     threads = [
         item for item in threading.enumerate() if not item.daemon and item is not threading.main_thread()
     ]
