@@ -19,7 +19,7 @@ from django_sched.engine.reporter import Reporter
 from django_sched.engine.store import Stale
 from django_sched.engine.wakeup import Bell, Wakeup
 from django_sched.engine.watchdog import Watchdog
-from django_sched.models.database import utcnow, writing
+from django_sched.models.database import utcnow
 from django_sched.remote.sender import Sender
 
 logger = logging.getLogger("django_sched")
@@ -70,6 +70,7 @@ class Loop:
         self._connected_since: float | None = None
         self._last_beat = self._last_sweep = -math.inf
         self._role = self._trouble = ""
+        self._went_well = False
 
     def run(self) -> None:
         try:
@@ -90,7 +91,8 @@ class Loop:
         sweep = clock >= self._next_sweep()
         beat = sweep or clock >= self._next_beat()
         plan, acquired = Plan(), False
-        with self.courtesy.holding(), writing(self.store.sql.connection.alias):
+        hopeful, self._went_well = self._went_well, False
+        with self.courtesy.holding(), self.store.sql.transaction(hopeful=hopeful):
             self.store.lease.limit_transaction()
             may_lead = self.orders.may_lead
             if self.orders.stopping or (self.planner and not may_lead):
@@ -115,6 +117,7 @@ class Loop:
                 self.owner.look_after(show=beat)
             if beat or acquired:
                 self._beat(clock, sweep)
+        self._went_well = True
         events = self.owner.committed()
         self.sender.send(plan.messages, leading=bool(self.planner))
         self.reporter.report(events + plan.events)
@@ -173,6 +176,7 @@ class Loop:
         self._role, self._trouble = role, ""
 
     def _connect(self) -> bool:
+        self.store.sql.take_session()
         self.store.lease.limit_session()
         self.wakeup.listen()
         self.owner.in_doubt = True

@@ -51,7 +51,7 @@ class Wakeup:
     def listen(self) -> None:
         """Call on each new connection. It is the loop's own, so a cut listener cannot go unnoticed."""
         self._socket = None
-        if self.store.sql.vendor == "postgresql" and not self._is_pooled():
+        if self.store.sql.owns_session:
             self.store.sql.execute(f"LISTEN {CHANNEL}")
             driver = self.store.sql.connection.connection
             if hasattr(driver, "add_notify_handler"):
@@ -59,11 +59,6 @@ class Wakeup:
             else:  # psycopg2
                 driver.notifies = self._notified
             self._socket = driver.fileno()
-
-    def _is_pooled(self) -> bool:
-        """A pooler makes up the process id. LISTEN would stay with a session that it lends to others."""
-        [pid] = self.store.sql.column("SELECT pg_backend_pid()")
-        return bool(pid != self.store.sql.connection.connection.info.backend_pid)
 
     def wait(self, seconds: float, *, poll: bool) -> bool:
         """Returns whether there may be commands. Without `poll`, only PostgreSQL can tell."""

@@ -1,5 +1,6 @@
 """A loopback proxy between a scheduler and a test's own database server, which fails on request."""
 
+import re
 import select
 import socket
 import threading
@@ -7,8 +8,8 @@ from contextlib import suppress
 
 from tests.servers import HOST
 
-CLAIM = b"SET state = 'running'"
-RENEWAL = b"SET expires ="
+CLAIM = b"SET state = 'running'|EXECUTE sched_claim"
+RENEWAL = b"SET expires =|EXECUTE sched_renew"
 
 
 class Proxy:
@@ -37,7 +38,7 @@ class Proxy:
         sprung = threading.Event()
 
         def trap(link, data):
-            if statement in data:
+            if re.search(statement, data):
                 self.trap = None
                 action(link)
                 sprung.set()

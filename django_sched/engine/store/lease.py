@@ -13,25 +13,28 @@ class LeaseStore:
         self.started_at = utcnow()
 
     def limit_session(self) -> None:
-        """MySQL's counterpart of `limit_transaction`."""
-        if self.sql.vendor == "mysql":
+        """Frozen, we would hold the lease row for ever."""
+        if self.sql.owns_session:
+            self._limit("SESSION")
+        elif self.sql.vendor == "mysql":
             seconds = max(1, int(self.seconds * 0.8))
             idle = "idle_transaction_timeout" if self.sql.connection.mysql_is_mariadb else "wait_timeout"
             self.sql.execute(f"SET SESSION innodb_lock_wait_timeout = {seconds}, {idle} = {seconds}")
 
     def limit_transaction(self) -> None:
-        """Frozen, we would hold the lease row for ever. LOCAL, because a pooler may share the session."""
-        if self.sql.vendor == "postgresql":
-            ms = int(self.seconds * 800)
-            self.sql.execute(
-                f"SET LOCAL lock_timeout = {ms}; SET LOCAL idle_in_transaction_session_timeout = {ms};"
-                f" SET LOCAL tcp_user_timeout = {ms}"  # sending to a dead machine is not idling
-            )
+        """The same, where others may get the session next."""
+        if self.sql.vendor == "postgresql" and not self.sql.owns_session:
+            self._limit("LOCAL")
+
+    def _limit(self, scope: str) -> None:
+        # The last, because sending to a dead machine is not idling.
+        timeouts = ("lock_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout")
+        self.sql.execute("; ".join(f"SET {scope} {name} = {int(self.seconds * 800)}" for name in timeouts))
 
     def renew(self) -> bool:
         """The fence: while this transaction lasts, nobody else can take the lease."""
         statement = "UPDATE {lease} SET expires = {now} + %s WHERE name = %s AND holder = %s"
-        return self.sql.execute(statement, [self.seconds, Lease.SCHEDULER, self.owner]) == 1
+        return self.sql.execute(statement, [self.seconds, Lease.SCHEDULER, self.owner], name="renew") == 1
 
     def acquire(self) -> bool:
         vacant = "(holder = %s OR expires < {now})"

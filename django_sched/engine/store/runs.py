@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from django_sched.engine.prerequisites import Marks
 from django_sched.engine.records import Link, RunRow
+from django_sched.engine.store.express import Stale
 from django_sched.engine.store.sql import Row, Sql, duration, instant
 from django_sched.executors.messages import Outcome, Snapshot
 from django_sched.models import Run
@@ -26,10 +27,6 @@ NEW = ("task_id", "scheduled_for", "attempt", "trigger", "state", "due_at")
 OUTCOME = ("id", "state", "reason", "started_at", "finished_at", "duration", "error", "result", "output")
 ATTEMPT_OF = "(SELECT id FROM {run} x WHERE x.task_id = d.prerequisite_id"
 LATEST = "ORDER BY x.scheduled_for DESC, x.attempt DESC LIMIT 1)"
-
-
-class Stale(Exception):
-    """The rows are not what the loop remembered. The turn is rolled back and they are read again."""
 
 
 class RunStore:
@@ -92,7 +89,7 @@ class RunStore:
     def claim(self, run_ids: list[int], now: datetime) -> None:
         statement = f"""UPDATE {{run}} AS t SET state = 'running', owner = %s, started_at = %s
             WHERE id IN ({{ids}}) AND {MAY_START}"""
-        _expect(len(run_ids), self.sql.execute(statement, [self.owner, now], run_ids))
+        _expect(len(run_ids), self.sql.execute(statement, [self.owner, now], run_ids, name="claim"))
 
     def mark_sent(self, run_ids: list[int], now: datetime) -> None:
         statement = f"UPDATE {{run}} AS t SET sent_at = %s WHERE id IN ({{ids}}) AND {MAY_START}"
@@ -123,7 +120,7 @@ class RunStore:
             )
             for o in outcomes
         ]
-        return self.sql.update(Run, OUTCOME, rows, RUNNING_HERE, self.owner) == len(rows)
+        return self.sql.update(Run, OUTCOME, rows, RUNNING_HERE, self.owner, name="record") == len(rows)
 
     def attach(self, outcomes: list[Outcome]) -> None:
         """Add what is known to runs that have ended, without changing how they ended."""

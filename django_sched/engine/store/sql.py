@@ -6,7 +6,8 @@ column, and `UTC(column)` an instant to be read with `instant()`.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any
@@ -15,8 +16,9 @@ from django.db import connections, models
 from django.db.models.constants import OnConflict
 
 from django_sched import limits
+from django_sched.engine.store.express import Express
 from django_sched.models import Command, Cursor, Dependency, Lease, Node, Run, Task
-from django_sched.models.database import DatabaseTime, alias, batched
+from django_sched.models.database import DatabaseTime, alias, batched, writing
 
 Row = Sequence[Any]
 Model = type[models.Model]
@@ -40,9 +42,48 @@ class Sql:
     def __init__(self) -> None:
         self.connection: Any = connections[alias()]
         self.vendor: str = self.connection.vendor
+        self.owns_session = False
+        """On PostgreSQL: no pooler lends this connection's session to others, so it may be changed."""
+        self._express: Express | None = None
+        self._hopeful: Express | None = None
 
-    def execute(self, statement: str, params: Row = (), ids: Iterable[int] | None = None) -> int:
-        """Returns the number of rows matched."""
+    def take_session(self) -> None:
+        """For the loop, on each new connection."""
+        self.owns_session, self._express = False, None
+        if self.vendor == "postgresql":
+            [pid] = self.column("SELECT pg_backend_pid()")  # a pooler makes up the one that the driver has
+            self.owns_session = pid == self.connection.connection.info.backend_pid
+            # Only psycopg 3, with Django's default cursor, reports on each of several statements.
+            if self.owns_session and hasattr(cursor := self._cursor(), "mogrify") and hasattr(cursor, "pgresult"):
+                with self.connection.wrap_database_errors:
+                    self._express = Express(cursor)
+
+    @contextmanager
+    def transaction(self, *, hopeful: bool) -> Iterator[None]:
+        """If `hopeful`, a named write may claim to have matched all its rows, and raise `Stale` later."""
+        self._hopeful = self._express if hopeful else None
+        try:
+            with writing(self.connection.alias):
+                yield
+                self._catch_up()
+        finally:
+            if self._hopeful:
+                self._hopeful.drop()
+            self._hopeful = None
+
+    def _catch_up(self) -> None:
+        if self._hopeful:
+            with self.connection.wrap_database_errors:
+                self._hopeful.send()
+
+    def execute(
+        self, statement: str, params: Row = (), ids: Collection[int] | None = None, *, name: str = ""
+    ) -> int:
+        """Returns the number of rows matched. With a `name`, that should be one, or one for each id."""
+        if name and self._hopeful and (ids is None or ids):
+            text = _dialect(statement, self.vendor).replace("IN ({ids})", f"= ANY(${len(params) + 1})")
+            values = [*params, _array(ids)] if ids else params
+            return self._hopeful.add(name, text, values, len(ids) if ids else 1)
         return sum(self._run(text, params, lambda c: c.rowcount) for text in self._texts(statement, ids))
 
     def select(self, statement: str, params: Row = (), ids: Iterable[int] | None = None) -> list[Row]:
@@ -59,6 +100,7 @@ class Sql:
         return [text.replace("{ids}", ",".join(map("{:d}".format, batch))) for batch in batched(ids)]
 
     def _run(self, text: str, params: Row, read: Callable[[Any], Any]) -> Any:
+        self._catch_up()
         write = _instant_writer(self.vendor)
         params = [write(value) if isinstance(value, datetime) else value for value in params]
         # The driver's own cursor: with DEBUG on, Django's would keep the text of every batch.
@@ -72,26 +114,17 @@ class Sql:
         return self.connection.create_cursor()
 
     def update(
-        self, model: Model, names: tuple[str, ...], rows: list[Row], where: str = "", *params: Any
+        self, model: Model, names: tuple[str, ...], rows: list[Row], where: str = "", *params: Any, name: str = ""
     ) -> int:
         """Set columns row by row. The first of `names` is the key; in `where`, the table is `t`."""
         if not rows:
             return 0
-        table, key = model._meta.db_table, names[0]
-        where = where and f" AND {where}"
-        rows = self._encoded(model, names, rows)
+        text, rows = _update(model, names, where, self.vendor), self._encoded(model, names, rows)
         if self.vendor == "postgresql":
-            source, values = _recordset(model, names)
-            changes = ", ".join(
-                f'"{name}" = {value}' for name, value in zip(names[1:], values[1:], strict=True)
-            )
-            # The list of keys spares the planner from guessing how many rows the JSON holds.
-            keys = ",".join([f"{row[0]:d}" for row in rows])
-            statement = f"UPDATE {table} t SET {changes} FROM {source} WHERE t.{key} = v.{key}"
-            text = f"{statement} AND t.{key} = ANY('{{{keys}}}'){where}"
-            return int(self._run(text, [_as_json(names, rows), *params], lambda c: c.rowcount))
-        changes = ", ".join(f'"{name}" = %s' for name in names[1:])
-        text = _dialect(f"UPDATE {table} AS t SET {changes} WHERE {key} = %s{where}", self.vendor)
+            values = [_as_json(names, rows), _array([row[0] for row in rows]), *params]
+            if name and self._hopeful:
+                return self._hopeful.add(name, text, values, len(rows))
+            return int(self._run(text, values, lambda c: c.rowcount))
         with self.connection.wrap_database_errors:
             cursor = self._cursor()
             cursor.executemany(text, [(*row[1:], row[0], *params) for row in rows])
@@ -154,6 +187,23 @@ def _dialect(statement: str, vendor: str) -> str:
         **TABLES, now=DatabaseTime.SQL[vendor], ids="{ids}"
     )
     return text.replace('"', "`") if vendor == "mysql" else text
+
+
+@cache
+def _update(model: Model, names: tuple[str, ...], where: str, vendor: str) -> str:
+    table, key, where = model._meta.db_table, names[0], where and f" AND {where}"
+    if vendor != "postgresql":
+        changes = ", ".join(f'"{name}" = %s' for name in names[1:])
+        return _dialect(f"UPDATE {table} AS t SET {changes} WHERE {key} = %s{where}", vendor)
+    source, values = _recordset(model, names)
+    changes = ", ".join(f'"{name}" = {value}' for name, value in zip(names[1:], values[1:], strict=True))
+    # The array of keys spares the planner from guessing how many rows the JSON holds.
+    match = f"t.{key} = v.{key} AND t.{key} = ANY(%s::bigint[])"
+    return f"UPDATE {table} t SET {changes} FROM {source} WHERE {match}{where}"
+
+
+def _array(ids: Iterable[int]) -> str:
+    return f"{{{','.join(map(str, ids))}}}"
 
 
 def _instant_writer(vendor: str) -> Callable[[datetime], str]:

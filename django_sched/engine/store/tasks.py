@@ -84,7 +84,7 @@ class TaskStore:
             "UPDATE {cursor} SET done = FALSE WHERE task_id IN ({ids}) AND done", ids=no_longer_once
         )
 
-    def mark_done(self, task_ids: Iterable[int]) -> None:
+    def mark_done(self, task_ids: list[int]) -> None:
         self.sql.execute("UPDATE {cursor} SET done = TRUE WHERE task_id IN ({ids}) AND once", ids=task_ids)
 
     def forget(self, task_ids: list[int]) -> None:
