@@ -33,11 +33,10 @@ def relevant(events: Iterable[Event]) -> list[Event]:
 
 def note(events: list[Event]) -> bool:
     """Store what `relevant` events mean. Returns whether there may be something new to mail."""
-    ongoing = {
-        key
-        for ids in batched({event.task_id for event in events})
-        for key in Alert.objects.filter(task__in=ids, ongoing=True).values_list("task", "kind")
-    }
+    task_ids, streaks = {event.task_id for event in events}, Alert.objects.filter(ongoing=True)
+    if len(task_ids) < 200:  # to name more takes longer than to read every streak
+        streaks = streaks.filter(task__in=task_ids)
+    ongoing = set(streaks.values_list("task", "kind"))
     final = _final([event.run_id for event in events if event.state == State.FAILED])
     recovered: set[int] = set()
     started: dict[int, Alert] = {}

@@ -2,9 +2,11 @@
 
 import copy
 import logging
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
+from functools import lru_cache
 
 from django.db import Error as DatabaseError
 from django.db import close_old_connections, connections
@@ -19,6 +21,8 @@ from django_sched.states import Reason, State
 logger = logging.getLogger("django_sched")
 
 LOGGED_CHARACTERS = 2_000
+PAUSE = 0.02
+"""Seconds between batches, so that in a burst this thread does not wake for every turn."""
 # The worker logs an exception as an error itself, with its traceback; the others were asked for.
 NOT_ERRORS = (Reason.ERROR, Reason.CANCELLED, Reason.INTERRUPTED)
 
@@ -26,34 +30,37 @@ NOT_ERRORS = (Reason.ERROR, Reason.CANCELLED, Reason.INTERRUPTED)
 class Reporter:
     def __init__(self, on_alert: Callable[[], None] = lambda: None) -> None:
         self._watch = Watch(on_alert)
-        self._queue = queue.SimpleQueue[list[Event] | None]()
+        self._events = deque[Event]()
+        self._woken, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, name="django_sched reporter", daemon=True)
         self._thread.start()
 
     def report(self, events: list[Event]) -> None:
-        if events:
-            self._queue.put(events)
+        self._events += events
+        if events and not self._woken.is_set():
+            self._woken.set()
 
     def close(self, patience: float = 10) -> None:
-        self._queue.put(None)
+        self._closing.set()
+        self._woken.set()
         self._thread.join(patience)
 
     def _serve(self) -> None:
-        while (events := self._take()) is not None:
+        last = False
+        while not last:
+            self._woken.wait(self._watch.timeout)
+            self._woken.clear()
+            last = self._closing.is_set()
+            events = [self._events.popleft() for _ in range(len(self._events))]
             try:
                 report(events)
             except Exception:
                 logger.exception("Could not report on %d runs.", len(events))
                 close_old_connections()
             self._watch.add(events)
+            self._closing.wait(PAUSE)
         self._watch.flush(last=True)
         connections.close_all()
-
-    def _take(self) -> list[Event] | None:
-        try:
-            return self._queue.get(timeout=self._watch.timeout)
-        except queue.Empty:
-            return []
 
 
 def report(events: list[Event]) -> None:
@@ -79,10 +86,11 @@ def _log(event: Event) -> None:
         "reason": str(reason),
     }
     if outcome:
-        text += f" in {describe_duration(outcome.duration)}"
+        seconds = outcome.duration.total_seconds()
+        text += f" in {_took(round(seconds, 3))}"
         if outcome.result:
             text += f", returning {_cut(outcome.result)}"
-        extra |= {"started_at": outcome.started_at, "duration": outcome.duration.total_seconds()}
+        extra |= {"started_at": outcome.started_at, "duration": seconds}
     if error:
         text += f": {error.rstrip()}"
     if outcome and outcome.output:
@@ -90,6 +98,11 @@ def _log(event: Event) -> None:
     # Made by hand because `logger.log` walks the stack, which doubles its cost.
     args = (name, run_id, text)
     logger.handle(logger.makeRecord(logger.name, level, __file__, 0, "%r run %d %s", args, None, extra=extra))
+
+
+@lru_cache(maxsize=256)
+def _took(seconds: float) -> str:
+    return describe_duration(timedelta(seconds=seconds))
 
 
 def _cut(text: str) -> str:

@@ -56,6 +56,11 @@ def is_after(text: str) -> bool:
     """Whether `parse` would make this an `@after` schedule."""
     if not isinstance(text, str) or len(text) > limits.SCHEDULE_LENGTH:
         return False
+    return _is_after(text)
+
+
+@lru_cache(maxsize=1_024)
+def _is_after(text: str) -> bool:
     return tidy(text).lower() in ("@after", "@ after")
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from django.db import connections, models
@@ -23,9 +23,11 @@ from django_sched.models.database import DatabaseTime, alias, batched, writing
 Row = Sequence[Any]
 Model = type[models.Model]
 MICROSECOND = timedelta(microseconds=1)
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 TABLES = {m.__name__.lower(): m._meta.db_table for m in (Command, Cursor, Dependency, Lease, Node, Run, Task)}
 
 
+@lru_cache(maxsize=64)  # the rows of a burst share their instants
 def instant(value: datetime | None) -> Any:
     return value and datetime.combine(value, value.time(), UTC)  # several times faster than replace()
 
@@ -206,8 +208,9 @@ def _array(ids: Iterable[int]) -> str:
     return f"{{{','.join(map(str, ids))}}}"
 
 
+@cache
 def _instant_writer(vendor: str) -> Callable[[datetime], str]:
-    return str if vendor == "postgresql" else _without_zone
+    return lru_cache(maxsize=8)(datetime.isoformat if vendor == "postgresql" else _without_zone)
 
 
 def _without_zone(value: datetime) -> str:
@@ -243,4 +246,4 @@ def _field(model: Model, name: str) -> Any:
 
 
 def _as_json(names: tuple[str, ...], rows: list[Row]) -> str:
-    return json.dumps([dict(zip(names, row, strict=True)) for row in rows], ensure_ascii=False)
+    return _encode([dict(zip(names, row, strict=False)) for row in rows])

@@ -12,7 +12,7 @@ from django_sched.models import Cursor, Dependency, graph
 from django_sched.models.task import default_overlap
 from django_sched.timing import Position, Timing
 
-TIMING = """{0}.schedule, {0}.timezone, {0}.enabled, {0}.once,
+TIMING = """{0}.schedule, COALESCE(NULLIF({0}.timezone, ''), %s), {0}.enabled, {0}.once,
     UTC({0}.starts_at), UTC({0}.ends_at), UTC({0}.restarted_at)"""
 CURSOR = ("task_id", *Timing._fields, "next_at", "last_at", "done", "problem")
 
@@ -31,10 +31,10 @@ class TaskStore:
                 EXISTS (SELECT 1 FROM {{dependency}} WHERE prerequisite_id = t.id)
             FROM {{task}} t LEFT JOIN {{cursor}} c ON c.task_id = t.id AND c.task_id IN ({{ids}})
             WHERE t.id IN ({{ids}})""",
-            ids=task_ids,
+            [settings.TIME_ZONE] * 2,
+            task_ids,
         )
-        zone = settings.TIME_ZONE
-        return {row[18]: _task_row(row, zone) for row in rows}
+        return {row[18]: _task_row(row) for row in rows}
 
     def due(self, after: datetime | None, until: datetime) -> list[tuple[int, datetime, int]]:
         """(task id, next time, priority) of the tasks that fire in this period."""
@@ -113,11 +113,11 @@ class TaskStore:
         return [(task_id, run_id) for _, task_id, run_id in rows]
 
 
-def _timing(row: Row, zone: str) -> Timing:
+def _timing(row: Row) -> Timing:
     schedule, timezone, enabled, once, starts_at, ends_at, restarted_at = row
     return Timing(
         schedule,
-        timezone or zone,
+        timezone,
         bool(enabled),
         bool(once),
         instant(starts_at),
@@ -126,12 +126,11 @@ def _timing(row: Row, zone: str) -> Timing:
     )
 
 
-def _task_row(row: Row, zone: str) -> TaskRow:
-    timing, position = _timing(row[:7], zone), None
+def _task_row(row: Row) -> TaskRow:
+    timing, position = _timing(row[:7]), None
     if row[7] is not None:
-        position = Position(
-            _timing(row[7:14], zone), instant(row[14]), instant(row[15]), bool(row[16]), row[17]
-        )
+        applied = timing if row[:7] == row[7:14] else _timing(row[7:14])
+        position = Position(applied, instant(row[14]), instant(row[15]), bool(row[16]), row[17])
     task_id, name, action, args, kwargs, timeout, on_timeout, overlap, catch_up = row[18:27]
     window, priority, group, jitter, executor, has_prerequisites, has_dependents = row[27:]
     spec = Spec(

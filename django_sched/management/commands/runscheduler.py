@@ -1,3 +1,4 @@
+import gc
 import logging
 import signal
 import sys
@@ -34,6 +35,9 @@ class Command(BaseCommand):
             signals_seen += 1
             scheduler.stop(interrupt=signals_seen > 1)
 
+        # In a burst, the collector would walk all of Django's objects again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
         scheduler.start()
         signal.signal(signal.SIGINT, stop)
         signal.signal(signal.SIGTERM, stop)

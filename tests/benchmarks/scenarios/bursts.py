@@ -15,8 +15,9 @@ def count(trial, size, due):
     sleep_until(due - 0.2)
     with profiled(trial):
         while recorded < size and not stalled and time.time() < due + trial.options.cap:
-            # Counting the history costs the database something, so it is asked seldom until the very end.
-            time.sleep(min(0.1, 0.002 + max(0, size - recorded) * 1e-5) if progress[0] >= size else 0.005)
+            # Looking costs the system under test something, so it is done seldom until the very end.
+            left = (size - recorded) * 1e-5 if progress[0] >= size else (size - progress[0]) * 1e-4
+            time.sleep(min(0.1, 0.002 + max(0, left)))
             trial.check_alive()
             if (started := trial.started()) >= size:
                 recorded = trial.system.recorded()
