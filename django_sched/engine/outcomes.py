@@ -43,13 +43,16 @@ def record(store: Store, outcomes: list[Outcome], now: datetime) -> Recorded:
     completed = [outcome.job for outcome in outcomes if not outcome.reason]
     failed = [outcome.job.run_id for outcome in outcomes if outcome.reason]
     done = [job.task_id for job in completed if job.once]
-    store.tasks.mark_done(done)
+    if done:
+        store.tasks.mark_done(done)
     return Recorded(
         [job.run_id for job in completed], failed + write_retries(store, failed, now), done, given_up
     )
 
 
 def write_retries(store: Store, failed: list[int], now: datetime) -> list[int]:
+    if not failed:
+        return []
     retries = [
         RunRow(
             run.task_id,
@@ -62,7 +65,7 @@ def write_retries(store: Store, failed: list[int], now: datetime) -> list[int]:
         )
         for run, delay in store.runs.to_retry(failed)
     ]
-    return [run.id for run in store.runs.add(retries, now)] if retries else []
+    return [run.id for run in store.runs.add(retries, now)]
 
 
 def _returned(outcome: Outcome) -> Outcome:

@@ -157,6 +157,8 @@ class Planner:
 
     def _judge(self, now: datetime) -> None:
         self.board.advance(now)
+        if not self.board.unjudged:
+            return
         # All occurrences due at an instant must exist before a dependent due then is paired with them.
         unmade = self.timetable.overdue(now)
         runs = [self.board.runs[run_id] for run_id in sorted(self.board.unjudged)]
@@ -188,7 +190,8 @@ class Planner:
                     (run, Reason.BAD_ACTION, _('SCHED["EXECUTORS"] has no entry %r.') % spec.executor)
                 )
         self.store.runs.claim([job.run_id for job in plan.jobs], now)
-        self.store.runs.mark_sent([run_id for _, run_id in plan.messages], now)
+        if plan.messages:
+            self.store.runs.mark_sent([run_id for _, run_id in plan.messages], now)
         self.ledger.end_pending(State.FAILED, unknown)
 
     def give_up_on_silent(self, now: datetime, silence: timedelta) -> None:

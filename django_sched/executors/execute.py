@@ -89,24 +89,22 @@ def _prepare(job: Job, resolve: Resolve) -> Callable[[], Any]:
         callback = resolve(job.on_timeout)
         return partial(callback, stored_runs().get(pk=job.run_id)) if callback.takes_argument else callback
     action = resolve(job.action)
-    args = [] if job.args == "[]" else _decode(job.args, list, _("The arguments must be a JSON list."))
-    kwargs = (
-        {}
-        if job.kwargs == "{}"
-        else _decode(job.kwargs, dict, _("The keyword arguments must be a JSON object."))
-    )
+    args = [] if job.args == "[]" else _decode(job.args, list)
+    kwargs = {} if job.kwargs == "{}" else _decode(job.kwargs, dict)
     action.check_arguments(args, kwargs)
     return partial(action, *args, **kwargs)
 
 
-def _decode(text: str, kind: type, refusal: str) -> Any:
+def _decode(text: str, kind: type) -> Any:
     try:
         value = json.loads(text)
     except (TypeError, ValueError, RecursionError):
         value = None
-    if not isinstance(value, kind):
-        raise ValidationError(refusal)
-    return value
+    if isinstance(value, kind):
+        return value
+    if kind is list:
+        raise ValidationError(_("The arguments must be a JSON list."))
+    raise ValidationError(_("The keyword arguments must be a JSON object."))
 
 
 def _name(error: BaseException) -> str:
