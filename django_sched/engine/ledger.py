@@ -12,7 +12,6 @@ from django_sched.engine.board import Board
 from django_sched.engine.policies import Admission
 from django_sched.engine.records import Event, Plan, RunRow, Spec, TaskRow
 from django_sched.engine.store import Store
-from django_sched.models.command import announce
 from django_sched.states import Reason, State, Trigger
 from django_sched.timing import Stretch
 
@@ -116,7 +115,7 @@ class Ledger:
         if admission is Admission.REPLACE:
             running = [other.id for other in known if other.state == State.RUNNING]
             self.store.runs.request_cancel(running, by=_("a newer run"))
-            announce(runs=running)
+            self.store.tasks.announce(runs=running)
             error = _("A newer run replaced it.")
             self.end_pending(
                 State.FAILED, [(o, Reason.CANCELLED, error) for o in known if o.state == State.PENDING]

@@ -104,6 +104,8 @@ class Loop:
                 self.planner = None
             now = utcnow()
             self.owner.collect()
+            # A turn that we gave up on may reach the database late, and claim runs that nobody will start.
+            self.owner.in_doubt |= sweep and bool(self.planner and self.planner.board.runs)
             recorded = self.owner.write(now)
             if self.planner:
                 free = self.owner.workers - self.owner.busy
@@ -112,7 +114,7 @@ class Loop:
                 if sweep and self._may_judge_others(clock):
                     self.planner.give_up_on_silent(now, LEASES_UNTIL_LOST * self.lease)
             else:
-                recorded.announce()
+                recorded.announce(self.store)
             if beat or edited:
                 self.owner.look_after(show=beat)
             if beat or acquired:

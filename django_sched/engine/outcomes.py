@@ -10,7 +10,6 @@ from django_sched.engine import policies
 from django_sched.engine.records import Event, RunRow
 from django_sched.engine.store import Store
 from django_sched.executors.messages import Job, Outcome
-from django_sched.models.command import announce
 from django_sched.states import Reason, State
 
 
@@ -25,9 +24,9 @@ class Recorded(NamedTuple):
     given_up: Collection[int] = ()
     """Runs that had already been ended as lost."""
 
-    def announce(self) -> None:
+    def announce(self, store: Store) -> None:
         """For a process that does not lead."""
-        announce(runs=[*self.completed, *self.runs], tasks=self.tasks)
+        store.tasks.announce(runs=[*self.completed, *self.runs], tasks=self.tasks)
 
 
 def record(store: Store, outcomes: list[Outcome], now: datetime) -> Recorded:

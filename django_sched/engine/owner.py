@@ -30,7 +30,7 @@ class Owner:
         self.pool = Pool(workers, notify)
         self.workers = workers
         self.in_doubt = False
-        """Set on a new connection, which may lead to a replica that lacks our last commits."""
+        """Whether to compare our runs with the rows. A new connection may lead to a replica that is behind."""
         self._running: set[int] = set()
         self._unwritten: list[Outcome] = []
         self._given_up: set[int] = set()
@@ -83,7 +83,7 @@ class Owner:
     def _lose_forgotten(self, now: datetime) -> list[int]:
         """Nobody else would end them, for as long as this process is heard."""
         held = self._running | {job.run_id for job in self._unconfirmed}
-        error = _("The job ended, but the database has lost the record of how.")
+        error = _("The database had it as running, but its scheduler did not. The job may have run.")
         lost = self.store.runs.lose_own(held, error, now)
         return lost + outcomes.write_retries(self.store, lost, now)
 

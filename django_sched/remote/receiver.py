@@ -127,7 +127,7 @@ class Receiver:
             # First, because its row lock waits for an earlier commit whose answer never came.
             lease.beat(workers=1, busy=1, stopping=self._orders.stopping, remote=True)
             self._owner.collect()
-            self._owner.write(utcnow()).announce()
+            self._owner.write(utcnow()).announce(self._store)
             if unclaimed is not None:
                 self._owner.claimed(self._claim(unclaimed))
             self._owner.look_after(show=True)

@@ -10,6 +10,7 @@ from tests.servers import HOST
 
 CLAIM = b"SET state = 'running'|EXECUTE sched_claim"
 RENEWAL = b"SET expires =|EXECUTE sched_renew"
+POSTGRESQL_IS_IDLE = b"Z\0\0\0\5I"
 
 
 class Proxy:
@@ -67,6 +68,7 @@ class Link:
         self.proxy, self.client, self.server = proxy, client, socket.socket()
         self.silent = proxy.mute
         self.doom = None
+        self.between_transactions = False
         proxy.links.append(self)
 
     def cut(self):
@@ -88,13 +90,18 @@ class Link:
             trap(self, data)
         if self.silent:
             return bool(data) or source is self.server
-        if source is self.client and self.doom and b"COMMIT" in data[:16].upper():
+        if source is self.server:
+            self.between_transactions = data.endswith(POSTGRESQL_IS_IDLE)
+        elif self.doom and self._commits(data):
             if self.doom == "answer":
                 self.server.sendall(data)
                 self.server.recv(1)
             return False
         (self.server if source is self.client else self.client).sendall(data)
         return bool(data)
+
+    def _commits(self, data):
+        return b"COMMIT" in data[:16].upper() or (self.between_transactions and b"EXECUTE" in data[:16])
 
 
 def _hang_up(end):

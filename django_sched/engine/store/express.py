@@ -1,4 +1,7 @@
-"""On PostgreSQL, the writes that every turn makes are prepared once and sent together."""
+"""On PostgreSQL, the writes that every turn makes are prepared once and sent together.
+
+If a turn makes no others, they are its whole transaction, and it takes one round trip.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,33 +14,37 @@ class Stale(Exception):
 
 
 class Express:
-    """For one session that no pooler shares. Each write is taken to match all its rows, until `send`."""
+    """For one session that no pooler shares, and a cursor that merges parameters on the client."""
 
     def __init__(self, cursor: Any) -> None:
         self._cursor = cursor
-        self._calls: dict[str, str] = {}
-        self._queue: list[tuple[str, Sequence[Any], int]] = []
+        self._prepared: dict[str, str] = {}
+        self._calls: list[str] = []
+        self._params: list[Any] = []
         # A plan is kept. One made while a table was small must not read all of it when it is large.
         cursor.execute("SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan")
 
-    def add(self, name: str, text: str, params: Sequence[Any], rows: int) -> int:
-        if name not in self._calls:
+    def add(self, name: str, update: str, params: Sequence[Any], rows: int) -> int:
+        """Queue an update that must match this many rows."""
+        if name not in self._prepared:
             numbers = count(1)
-            numbered = re.sub("%s", lambda _: f"${next(numbers)}", text)
-            self._cursor.execute(f"PREPARE sched_{name} AS {numbered}")
-            self._calls[name] = f"EXECUTE sched_{name}({', '.join(['%s'] * len(params))})"
-        self._queue.append((self._calls[name], params, rows))
+            update = re.sub("%s", lambda _: f"${next(numbers)}", update)
+            # The division is SQL's way to fail, so that a wrong count commits nothing.
+            check = f"SELECT 1 / (COUNT(*) = ${len(params) + 1})::int AS rows_as_expected FROM matched"
+            self._cursor.execute(f"PREPARE sched_{name} AS WITH matched AS ({update} RETURNING 1) {check}")
+            self._prepared[name] = f"EXECUTE sched_{name}({'%s, ' * len(params)}%s)"
+        self._calls.append(self._prepared[name])
+        self._params += (*params, rows)
         return rows
 
     def send(self) -> None:
-        if self._queue:
-            calls, params, sizes = zip(*self._queue, strict=True)
-            self.drop()
-            self._cursor.execute(";".join(calls), [value for each in params for value in each])
-            for size in sizes:
-                if self._cursor.rowcount != size:
-                    raise Stale
-                self._cursor.nextset()
+        calls, params = self.take()
+        try:
+            if calls:
+                self._cursor.execute(";".join(calls), params)
+        except self._cursor.connection.DataError as error:
+            raise Stale from error
 
-    def drop(self) -> None:
-        self._queue.clear()
+    def take(self) -> tuple[list[str], list[Any]]:
+        queued, self._calls, self._params = (self._calls, self._params), [], []
+        return queued

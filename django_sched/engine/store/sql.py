@@ -7,7 +7,7 @@ column, and `UTC(column)` an instant to be read with `instant()`.
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
 from typing import Any
@@ -48,6 +48,7 @@ class Sql:
         """On PostgreSQL: no pooler lends this connection's session to others, so it may be changed."""
         self._express: Express | None = None
         self._hopeful: Express | None = None
+        self._unbegun: ExitStack | None = None
 
     def take_session(self) -> None:
         """For the loop, on each new connection."""
@@ -55,25 +56,33 @@ class Sql:
         if self.vendor == "postgresql":
             [pid] = self.column("SELECT pg_backend_pid()")  # a pooler makes up the one that the driver has
             self.owns_session = pid == self.connection.connection.info.backend_pid
-            # Only psycopg 3, with Django's default cursor, reports on each of several statements.
-            if self.owns_session and hasattr(cursor := self._cursor(), "mogrify") and hasattr(cursor, "pgresult"):
+            if self.owns_session and not self.connection.features.uses_server_side_binding:
                 with self.connection.wrap_database_errors:
-                    self._express = Express(cursor)
+                    self._express = Express(self._cursor())
 
     @contextmanager
     def transaction(self, *, hopeful: bool) -> Iterator[None]:
-        """If `hopeful`, a named write may claim to have matched all its rows, and raise `Stale` later."""
+        """If `hopeful`, a named write may wait, say that it matched all its rows, and raise `Stale` later."""
         self._hopeful = self._express if hopeful else None
         try:
-            with writing(self.connection.alias):
+            with ExitStack() as self._unbegun:
+                if not self._hopeful:
+                    self.catch_up()
                 yield
-                self._catch_up()
+                self._send()
         finally:
             if self._hopeful:
-                self._hopeful.drop()
-            self._hopeful = None
+                self._hopeful.take()
+            self._hopeful = self._unbegun = None
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Before any other query, also one through the ORM: begin the transaction, and send what waits."""
+        if self._unbegun:
+            stack, self._unbegun = self._unbegun, None
+            stack.enter_context(writing(self.connection.alias))
+        self._send()
+
+    def _send(self) -> None:
         if self._hopeful:
             with self.connection.wrap_database_errors:
                 self._hopeful.send()
@@ -102,7 +111,7 @@ class Sql:
         return [text.replace("{ids}", ",".join(map("{:d}".format, batch))) for batch in batched(ids)]
 
     def _run(self, text: str, params: Row, read: Callable[[Any], Any]) -> Any:
-        self._catch_up()
+        self.catch_up()
         write = _instant_writer(self.vendor)
         params = [write(value) if isinstance(value, datetime) else value for value in params]
         # The driver's own cursor: with DEBUG on, Django's would keep the text of every batch.

@@ -9,6 +9,7 @@ from django_sched import conf, schedules
 from django_sched.engine.records import Spec, TaskRow
 from django_sched.engine.store.sql import Row, Sql, duration, instant
 from django_sched.models import Cursor, Dependency, graph
+from django_sched.models.command import announce
 from django_sched.models.task import default_overlap
 from django_sched.timing import Position, Timing
 
@@ -100,8 +101,13 @@ class TaskStore:
 
     def behind(self, task_ids: Iterable[int], word: str) -> set[int]:
         """The tasks reached through dependents, however far, whose schedules all contain this word."""
+        self.sql.catch_up()
         among = Dependency.objects.filter(task__enabled=True, task__schedule__icontains=word)
         return {task_id for task_id, _ in graph.downstream(task_ids, among)}
+
+    def announce(self, *, tasks: Iterable[int] = (), runs: Iterable[int] = ()) -> None:
+        self.sql.catch_up()
+        announce(tasks=tasks, runs=runs)
 
     def has_commands(self) -> bool:
         return bool(self.sql.select("SELECT 1 FROM {command} LIMIT 1"))
