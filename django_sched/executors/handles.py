@@ -91,9 +91,9 @@ class WorkerHandle:
         return not (self.job or self.leaving) and bool(self.pid)
 
     def give(self, job: Job) -> None:
-        self.job, self._given_at = job, time.monotonic()
+        self.job, self.given_at = job, time.monotonic()
         limit = time_limit(job)
-        self.deadline = self._given_at + limit.total_seconds() if limit else math.inf
+        self.deadline = self.given_at + limit.total_seconds() if limit else math.inf
         self.output = Output()
         self._last_snapshot: tuple[int, int | None, int | None] = (0, None, None)
         self.board.clear()
@@ -171,7 +171,7 @@ class WorkerHandle:
 
     def failure(self, job: Job) -> Outcome:
         """The outcome of a job that was stopped, or that took its worker down."""
-        duration = timedelta(seconds=time.monotonic() - self._given_at)
+        duration = timedelta(seconds=time.monotonic() - self.given_at)
         sentence = (
             stop_sentence(job, self.stop_reason) if self.stop_reason else crash_sentence(self.exit_code)
         )

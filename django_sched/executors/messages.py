@@ -42,7 +42,13 @@ class Outcome(NamedTuple):
 
     def pack(self) -> tuple[Any, ...]:
         """Without the job and the output, which the pool has."""
-        return self.reason, self.started_at.timestamp(), self.duration.total_seconds(), self.error, self.result
+        return (
+            self.reason,
+            self.started_at.timestamp(),
+            self.duration.total_seconds(),
+            self.error,
+            self.result,
+        )
 
     @classmethod
     def unpack(cls, job: Job, fields: tuple[Any, ...], output: str) -> "Outcome":

@@ -25,16 +25,15 @@ from django_sched import conf
 from django_sched.executors import project
 from django_sched.executors.endings import crash_sentence, stop_sentence
 from django_sched.executors.handles import LauncherHandle, WorkerHandle
+from django_sched.executors.headcount import IDLE_SECONDS, Headcount
 from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.executors.text import error_text
 from django_sched.states import Reason
 
 logger = logging.getLogger("django_sched")
 
-IDLE_SECONDS = 30.0
 BOOT_SECONDS = 300.0
-BOOT_ATTEMPTS = 3
-BOOT_PAUSE_SECONDS = 0.25
+_LINGER_SECONDS = 0.002
 _EXIT_SECONDS = 0.5
 _POLL_SECONDS = 0.005
 _LONGEST_SLEEP_SECONDS = 86_400.0
@@ -46,7 +45,7 @@ class BootError(RuntimeError):
 
 class Pool:
     def __init__(self, size: int, notify: Callable[[], object]) -> None:
-        self.size = size
+        self._count = Headcount(size)
         self._notify = notify
         self._lock = threading.Lock()
         self._workers: dict[int, WorkerHandle] = {}
@@ -57,9 +56,8 @@ class Pool:
         self._thread: threading.Thread | None = None
         self._open = False
         self._wakes_at = 0.0
-        self._warm, self._warm_until = 0, 0.0
         self._booted = threading.Event()
-        self._boot_error, self._failed_boots, self._next_boot = "", 0, 0.0
+        self._boot_error = ""
 
     def start(self) -> None:
         """Return once a worker is ready, or raise `BootError`."""
@@ -74,12 +72,12 @@ class Pool:
         self._waker.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ, partial(self._woken.recv, 4096))
         self._booted.clear()
-        self._open, self._failed_boots = True, 0
+        self._open, self._count.failed_boots = True, 0
         self._thread = threading.Thread(target=self._watch, name="django_sched.pool", daemon=True)
         self._thread.start()
         try:
             self._booted.wait()
-            if self._failed_boots >= BOOT_ATTEMPTS:
+            if self._count.has_given_up:
                 raise BootError(self._boot_error)
         except BaseException:
             self.close()
@@ -136,8 +134,8 @@ class Pool:
     def warm(self, count: int) -> None:
         """Have this many workers alive for now."""
         with self._lock:
-            self._warm, self._warm_until = min(count, self.size), time.monotonic() + IDLE_SECONDS
-            if self._open and self._warm > 1 and self._shortage(time.monotonic()):
+            self._count.warm(count, now := time.monotonic())
+            if count > 1 and self._shortage(now):
                 self._wake()
 
     def _wake(self) -> None:
@@ -171,6 +169,8 @@ class Pool:
                     logger.exception("The worker pool met an unexpected error.")
                     sleep = 1.0
                 ended = bool(self._outcomes)
+                if ended and (linger := self._linger()) > 0:
+                    ended, sleep = False, min(sleep, linger)
                 last = not (self._open or self._workers)
             if ended:
                 try:
@@ -184,6 +184,11 @@ class Pool:
             self._woken.close()
             self._waker.close()
 
+    def _linger(self) -> float:
+        """Quick jobs that began together are announced together, to be recorded in one transaction."""
+        began = [worker.given_at for worker in self._workers.values() if worker.job]
+        return max(began) + _LINGER_SECONDS - time.monotonic() if began else 0
+
     def _tend(self) -> float:
         """Meet deadlines, hand out jobs and start workers. Returns how long that can now wait."""
         now = time.monotonic()
@@ -191,9 +196,9 @@ class Pool:
             if worker.deadline <= now:
                 self._meet_deadline(serial, worker, now)
         self._hand_out()
-        while self._next_boot <= now and self._shortage(now):
+        while self._count.next_boot <= now and self._shortage(now):
             self._boot(now)
-        wakes_at = self._next_boot if self._next_boot > now else now + _LONGEST_SLEEP_SECONDS
+        wakes_at = self._count.next_boot if self._count.next_boot > now else now + _LONGEST_SLEEP_SECONDS
         for worker in self._workers.values():
             if worker.unsent:  # large arguments, which the worker is still reading
                 worker.send_more()
@@ -215,27 +220,15 @@ class Pool:
             self._close_launcher()
         elif worker.job:
             self._interrupt(worker, Reason.TIMEOUT.value)
-        elif self._staying() > self._floor(now):
+        elif self._count.has_spare(self._workers.values(), now):
             worker.dismiss(self._grace)
         else:
-            worker.deadline = now + IDLE_SECONDS if self._floor(now) > 1 else math.inf
+            worker.deadline = now + IDLE_SECONDS if self._count.least(now) > 1 else math.inf
 
-    # How many workers there are.
-
-    def _staying(self) -> int:
-        return sum(not worker.leaving for worker in self._workers.values())
-
-    def _floor(self, now: float) -> int:
-        return max(1, self._warm if now < self._warm_until else 0)
+    # Starting workers.
 
     def _shortage(self, now: float) -> bool:
-        if not self._open or (self._failed_boots >= BOOT_ATTEMPTS and not self._waiting):
-            return False
-        staying = self._staying()
-        if staying >= self.size:
-            return False
-        free = sum(not (worker.job or worker.leaving) for worker in self._workers.values())
-        return staying < self._floor(now) or free < len(self._waiting)
+        return self._open and self._count.is_short(self._workers.values(), len(self._waiting), now)
 
     def _boot(self, now: float) -> None:
         try:
@@ -254,12 +247,8 @@ class Pool:
         self._listen(worker.pipe, self._hear_output, worker)
 
     def _boot_failed(self, cause: str) -> None:
-        if (now := time.monotonic()) < self._next_boot:
-            return  # workers that were started together count as one attempt
-        self._next_boot = now + BOOT_PAUSE_SECONDS
-        self._failed_boots += 1
-        self._boot_error = error_text(_("A worker process could not be started."), cause)
-        if self._failed_boots >= BOOT_ATTEMPTS:
+        if self._count.count_failure(time.monotonic()) and self._count.has_given_up:
+            self._boot_error = error_text(_("A worker process could not be started."), cause)
             if self._booted.is_set():
                 logger.error("%s", self._boot_error)
             self._booted.set()
@@ -305,7 +294,7 @@ class Pool:
         if not worker.pid:
             if worker.leaving:
                 return
-            worker.pid, self._failed_boots, reusable = message, 0, True
+            worker.pid, self._count.failed_boots, reusable = message, 0, True
             self._booted.set()
         else:
             fields, reusable = message

@@ -22,6 +22,7 @@ from django_sched.executors import launcher, wire
 from django_sched.executors.capture import Capture
 from django_sched.executors.execute import Interrupted, execute, log_failure, traceback_text
 from django_sched.executors.messages import Job, Outcome
+from django_sched.executors.patience import Patience
 from django_sched.executors.text import error_text
 from django_sched.states import Reason
 
@@ -55,10 +56,13 @@ class Worker:
         self._memory_limit = _peak_memory() + limits.WORKER_GROWTH_BYTES
 
     def serve(self) -> None:
+        patience = Patience()
         with suppress(EOFError, ConnectionError):
             self._channel.send(self._pid)
             while True:
-                for fields in self._channel.receive():
+                with patience:
+                    messages = self._channel.receive()
+                for fields in messages:
                     self._board.begin()
                     # The active time zone and language are context variables, so they end with the job.
                     outcome = contextvars.copy_context().run(self._run, Job.unpack(fields))

@@ -12,6 +12,7 @@ import pytest
 from django.conf import settings as live_settings
 
 from django_sched import limits
+from django_sched.executors import headcount
 from django_sched.executors import pool as pool_module
 from django_sched.executors.pool import BootError
 from tests.integration.pools import DrivenPool, is_gone, job
@@ -29,7 +30,8 @@ def launcher_of(pool):
 
 
 def test_it_grows_on_demand_and_shrinks_to_one(monkeypatch, tmp_path):
-    monkeypatch.setattr(pool_module, "IDLE_SECONDS", 0.3)
+    for module in (pool_module, headcount):
+        monkeypatch.setattr(module, "IDLE_SECONDS", 0.3)
     with DrivenPool(3) as pool:
         launcher = launcher_of(pool)
         assert len(launcher.children()) == 1
@@ -105,7 +107,7 @@ def test_a_second_pool_spawns_from_a_thread_and_closes_alone(pool, settings):
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_start_names_why_workers_cannot_boot(settings, monkeypatch, method):
-    monkeypatch.setattr(pool_module, "BOOT_ATTEMPTS", 1)
+    monkeypatch.setattr(headcount, "BOOT_ATTEMPTS", 1)
     settings.SCHED = {"START_METHOD": method}
     monkeypatch.setattr(live_settings, "LOGGING_CONFIG", "absent_module.configure")
     with pytest.raises(BootError, match="No module named 'absent_module'"):

@@ -125,7 +125,13 @@ class Sql:
         return self.connection.create_cursor()
 
     def update(
-        self, model: Model, names: tuple[str, ...], rows: list[Row], where: str = "", *params: Any, name: str = ""
+        self,
+        model: Model,
+        names: tuple[str, ...],
+        rows: list[Row],
+        where: str = "",
+        *params: Any,
+        name: str = "",
     ) -> int:
         """Set columns row by row. The first of `names` is the key; in `where`, the table is `t`."""
         if not rows:

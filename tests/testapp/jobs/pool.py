@@ -222,3 +222,7 @@ def count_start(path):
 
 def sleep():
     time.sleep(600)
+
+
+def scheduling_policy():
+    return os.sched_getscheduler(0)
