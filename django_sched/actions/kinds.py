@@ -65,7 +65,7 @@ class Function(Action):
         self.path = path
         self.signature = str(self._signature)
         self.doc = inspect.getdoc(function) or ""
-        self._fitting: tuple[int, set[str]] | None = None
+        self._fitting: object = None
         self.takes_argument = self._fault([None], {}) is None
 
     def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -19,8 +19,8 @@ from django_sched.models.database import DatabaseTime, batched, writing
 logger = logging.getLogger("django_sched")
 
 # In seconds:
-POLL = 15.0
-"""For what remote workers, or schedulers that have gone, left to be sent."""
+POLL, REMOTE_POLL = 60.0, 15.0
+"""For what schedulers that have gone, and remote workers, left to be sent."""
 SHORTEST_GAP, LONGEST_GAP = 1.0, 300.0
 PATIENCE = 60.0
 PARTING = 5.0
@@ -61,7 +61,7 @@ class Mailer:
             else:
                 self._unsent = self._woken.is_set()
                 # Only a quiet spell shortens the gap: a steady trickle must not be mailed one by one.
-                if not self._woken.wait(POLL):
+                if not self._woken.wait(REMOTE_POLL if conf.get().executors else POLL):
                     gap = max(gap / 2, SHORTEST_GAP)
 
     def _try_to_deliver(self) -> bool:

@@ -1,10 +1,10 @@
 """Adding, pausing and listing tasks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
 from difflib import get_close_matches
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -129,15 +129,19 @@ class _SpareNames:
 
     def __init__(self, reserved: set[str]) -> None:
         self.reserved = reserved
-        self.supplies: dict[str, Iterable[str]] = {}
+        self.supplies: dict[str, Iterator[str]] = {}
 
     def take(self, path: str) -> str:
         path = path.replace("\0", "")[:190]
         if path not in self.supplies:
-            taken = set(Task.objects.filter(name__startswith=path).values_list("name", flat=True))
-            names = (path if number == 1 else f"{path} {number}" for number in count(1))
-            self.supplies[path] = (name for name in names if name not in taken and name not in self.reserved)
-        return next(iter(self.supplies[path]))
+            self.supplies[path] = self._supply(path)
+        return next(self.supplies[path])
+
+    def _supply(self, path: str) -> Iterator[str]:
+        numbers = count(Task.objects.filter(name__startswith=f"{path} ").count() + 2)
+        for names in batched(chain([path], (f"{path} {number}" for number in numbers)), 20):
+            taken = set(Task.objects.filter(name__in=names).values_list("name", flat=True))
+            yield from (name for name in names if name not in taken and name not in self.reserved)
 
 
 def _set_prerequisites(wishes: list[tuple[Task, After | None]]) -> None:

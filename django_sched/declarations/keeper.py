@@ -44,8 +44,8 @@ class Peer(NamedTuple):
 class Keeper:
     """A thread beside one scheduler's loop, because importing jobs modules runs user code."""
 
-    def __init__(self, node: str, permit: Callable[[bool], None]) -> None:
-        self._node, self._permit = node, permit
+    def __init__(self, node: str, permit: Callable[[bool], None], company: threading.Event) -> None:
+        self._node, self._permit, self._company = node, permit, company
         self._lease = conf.get().lease.total_seconds()
         self._poll = min(POLL, self._lease / 4)
         self._found: Found | None = None
@@ -60,6 +60,7 @@ class Keeper:
 
     def close(self) -> None:
         self._closing.set()
+        self._company.set()
         self._thread.join(POLL)
 
     def _serve(self) -> None:
@@ -67,12 +68,17 @@ class Keeper:
         while not self._closing.wait(pause):
             pause = self._poll
             try:
+                self._company.clear()
                 with watchdog.watching():
-                    verdict = self._decide()
+                    verdict = self._decide(peers := _peers())
                 if verdict is not None:
                     self._tell(verdict)
                 elif self._may_lead is None:
                     pause = EAGER_POLL
+                if verdict and len(peers) == 1 and not self._closing.is_set():
+                    connections.close_all()
+                    self._company.wait()
+                    pause = 0
             except Exception as error:
                 self._recover(error)
             reset_queries()
@@ -80,14 +86,13 @@ class Keeper:
         watchdog.close()
         connections.close_all()
 
-    def _decide(self) -> bool | None:
+    def _decide(self, peers: dict[str, Peer]) -> bool | None:
         """Whether this scheduler may lead, or None if it is too soon to say."""
-        peers = _peers()
         if not (me := peers.get(self._node)):
             return None
         if not (self._found and me.release):
             self._register()
-            return self._decide()
+            return self._decide(_peers())
         if self._is_outranked(me, peers):
             return False
         if not me.stored:

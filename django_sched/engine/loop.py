@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from contextlib import suppress
 
@@ -33,7 +34,7 @@ LEASES_UNTIL_LOST = 3
 
 
 class Orders:
-    """What other threads may tell a loop."""
+    """What a loop and other threads tell each other."""
 
     def __init__(self) -> None:
         self.bell = Bell()
@@ -41,6 +42,8 @@ class Orders:
         self.interrupt_at = math.inf
         self.may_lead: bool | None = True
         """None until the declared tasks are stored; False while newer code is running."""
+        self.company = threading.Event()
+        """Set by the loop whenever it sees another scheduler."""
 
     def permit(self, may_lead: bool) -> None:
         self.may_lead = may_lead
@@ -157,6 +160,8 @@ class Loop:
         self._last_beat = clock
         if sweep:
             self._last_sweep = clock
+            if self.store.lease.has_company():
+                self.orders.company.set()
             reset_queries()
 
     def _may_judge_others(self, clock: float) -> bool:

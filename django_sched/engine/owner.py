@@ -30,7 +30,7 @@ class Owner:
         self.pool = Pool(workers, notify)
         self.workers = workers
         self.in_doubt = False
-        """Whether to compare our runs with the rows. A new connection may lead to a replica that is behind."""
+        """Whether to compare our runs with the rows. A new connection may lead to a lagging replica."""
         self._running: set[int] = set()
         self._unwritten: list[Outcome] = []
         self._given_up: set[int] = set()

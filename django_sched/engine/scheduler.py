@@ -51,7 +51,7 @@ class Scheduler:
         try:
             orders.may_lead = None
             loop = Loop(workers, orders)
-            with closing(Keeper(loop.owner.name, orders.permit)):
+            with closing(Keeper(loop.owner.name, orders.permit, orders.company)):
                 loop.run()
             wait([earlier])
         except BaseException as error:

@@ -1,10 +1,12 @@
 """The loop's one place to sleep: until a deadline, an outcome, a stop, or an edit in another process."""
 
 import select
+import signal
 import socket
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django_sched.engine.store import Store
@@ -24,6 +26,15 @@ class Bell:
     def ring(self) -> None:
         with suppress(OSError):  # full, so already ringing; or closed
             self._rope.send(b"!")
+
+    @contextmanager
+    def ringing_on_signals(self) -> Iterator[None]:
+        """The kernel may give a signal to any thread, and its handler waits until the main one wakes."""
+        before = signal.set_wakeup_fd(self._rope.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
 
     def wait(self, seconds: float, also: int | None = None) -> set[int]:
         """Returns the file descriptors that ended the wait."""

@@ -67,5 +67,9 @@ class LeaseStore:
                 busy=busy,
             )
 
+    def has_company(self) -> bool:
+        statement = "SELECT 1 FROM {node} WHERE id <> %s AND NOT remote AND seen > {now} - %s LIMIT 1"
+        return bool(self.sql.select(statement, [self.owner, self.seconds]))
+
     def leave(self) -> None:
         self.sql.execute("DELETE FROM {node} WHERE id = %s", [self.owner])

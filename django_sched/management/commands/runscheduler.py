@@ -3,13 +3,14 @@ import logging
 import signal
 import sys
 from argparse import ArgumentParser
-from concurrent.futures import wait
+from contextlib import closing
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
 from django_sched import reloading
 from django_sched.engine.scheduler import Scheduler
+from django_sched.engine.wakeup import Bell
 
 logger = logging.getLogger("django_sched")
 
@@ -43,9 +44,10 @@ class Command(BaseCommand):
         signal.signal(signal.SIGTERM, stop)
         if reload:
             reloading.run(scheduler, lambda: signals_seen > 0, options["pythonpath"])
-        # The kernel may give a signal to another thread, and its handler then waits until this one wakes.
-        while not wait([scheduler.stopped], timeout=0.25).done:
-            pass
+        with closing(Bell()) as bell, bell.ringing_on_signals():
+            scheduler.stopped.add_done_callback(lambda _: bell.ring())
+            while not scheduler.stopped.done():
+                bell.wait(3600)
         if error := scheduler.stopped.exception():
             raise CommandError(f"The scheduler could not run: {error}") from error
 
