@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 import time
 from contextlib import suppress
 
@@ -12,13 +11,14 @@ from django.db import connections, reset_queries
 from django_sched import conf
 from django_sched.alerts.mailer import Mailer
 from django_sched.engine.courtesy import Courtesy
+from django_sched.engine.orders import Orders
 from django_sched.engine.owner import Owner
 from django_sched.engine.planner import Planner
 from django_sched.engine.pruning import Pruner
 from django_sched.engine.records import Plan
 from django_sched.engine.reporter import Reporter
 from django_sched.engine.store import Stale
-from django_sched.engine.wakeup import Bell, Wakeup
+from django_sched.engine.wakeup import Wakeup
 from django_sched.engine.watchdog import Watchdog
 from django_sched.models.database import utcnow
 from django_sched.remote.sender import Sender
@@ -31,28 +31,6 @@ BUSY_BEAT = 1.0
 STANDBY_BEAT = 0.4
 RETRY = 0.5
 LEASES_UNTIL_LOST = 3
-
-
-class Orders:
-    """What a loop and other threads tell each other."""
-
-    def __init__(self) -> None:
-        self.bell = Bell()
-        self.stopping = False
-        self.interrupt_at = math.inf
-        self.may_lead: bool | None = True
-        """None until the declared tasks are stored; False while newer code is running."""
-        self.company = threading.Event()
-        """Set by the loop whenever it sees another scheduler."""
-
-    def permit(self, may_lead: bool) -> None:
-        self.may_lead = may_lead
-        self.bell.ring()
-
-    def stop(self, grace: float) -> None:
-        self.interrupt_at = min(self.interrupt_at, time.monotonic() + grace)
-        self.stopping = True
-        self.bell.ring()
 
 
 class Loop:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 
 from django_sched import conf
-from django_sched.engine.loop import Loop, Orders
+from django_sched.engine.orders import Orders
 
 
 class Scheduler:
@@ -42,7 +42,9 @@ class Scheduler:
             return self.stopped
 
     def _run(self, workers: int, orders: Orders, earlier: Future[None], stopped: Future[None]) -> None:
-        from django_sched.declarations.keeper import Keeper  # it imports the api, which imports this
+        # Here, because the site and the workers import the api, and so this module, but run no loop.
+        from django_sched.declarations.keeper import Keeper
+        from django_sched.engine.loop import Loop
 
         def finish() -> None:
             wait([self.stop()])

@@ -11,7 +11,7 @@ from django_sched.engine.records import RunRow, TaskRow
 from django_sched.engine.store import Store
 from django_sched.timing import Position, Stretch
 
-BATCH = 2_000
+BATCH = 500
 """Tasks per turn, which keeps a transaction short however many are due."""
 HORIZON = timedelta(seconds=10)
 SLICES = 3

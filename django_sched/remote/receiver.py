@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from django.db import Error as DatabaseError
-from django.db import connections, reset_queries
+from django.db import close_old_connections, connections, reset_queries
 
 from django_sched import conf
-from django_sched.engine.loop import RETRY, Orders
+from django_sched.engine.loop import RETRY
+from django_sched.engine.orders import Orders
 from django_sched.engine.owner import Owner
 from django_sched.engine.records import Event
 from django_sched.engine.reporter import Reporter
@@ -77,6 +78,7 @@ class Receiver:
         self._thread.shutdown(wait=False)
 
     def _own(self, run_id: int) -> None:
+        close_old_connections()  # a message is treated like a request
         reporter, watchdog = Reporter(), Watchdog()
         try:
             self._see_through(run_id, reporter, watchdog)
@@ -85,7 +87,7 @@ class Receiver:
         finally:
             watchdog.close()
             reset_queries()
-            connections.close_all()
+            close_old_connections()
             reporter.close()  # the process may exit as soon as the message is done
 
     def _see_through(self, run_id: int, reporter: Reporter, watchdog: Watchdog) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_sched import reloading
+from django_sched.engine.orders import Bell
 from django_sched.engine.scheduler import Scheduler
-from django_sched.engine.wakeup import Bell
 
 logger = logging.getLogger("django_sched")
 
