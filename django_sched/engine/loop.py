@@ -71,18 +71,11 @@ class Loop:
         clock = time.monotonic()
         sweep = clock >= self._next_sweep()
         beat = sweep or clock >= self._next_beat()
-        plan, acquired = Plan(), False
+        plan, may_lead = Plan(), self.orders.may_lead
         hopeful, self._went_well = self._went_well, False
         with self.courtesy.holding(), self.store.sql.transaction(hopeful=hopeful):
             self.store.lease.limit_transaction()
-            may_lead = self.orders.may_lead
-            if self.orders.stopping or (self.planner and not may_lead):
-                self.store.lease.release()
-                self.planner = None
-            elif not self.planner:
-                acquired = bool(may_lead) and self.store.lease.acquire()
-            elif not self.store.lease.renew():
-                self.planner = None
+            acquired = self._fence(bool(may_lead))
             now = utcnow()
             self.owner.collect()
             # A turn that we gave up on may reach the database late, and claim runs that nobody will start.
@@ -108,6 +101,17 @@ class Loop:
             self.planner = Planner(self.store, now)
         elif may_lead is not None:
             self._settle_in()
+
+    def _fence(self, may_lead: bool) -> bool:
+        """Keep, give up or try for the lease. Returns whether it has just been won."""
+        if self.orders.stopping or (self.planner and not may_lead):
+            self.store.lease.release()
+            self.planner = None
+        elif not self.planner:
+            return may_lead and self.store.lease.acquire()
+        elif not self.store.lease.renew():
+            self.planner = None
+        return False
 
     def _wait(self) -> bool:
         seconds = min(self._next_beat(), self._next_sweep()) - time.monotonic()

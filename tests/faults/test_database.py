@@ -9,8 +9,8 @@ from django.db import connections
 from django_sched import api, signals
 from django_sched.engine.records import Event
 from django_sched.engine.reporter import Reporter
-from django_sched.models import Run
-from django_sched.models.database import alias
+from django_sched.models import Node, Run
+from django_sched.models.database import alias, utcnow
 from tests.faults.conftest import on, on_servers
 from tests.faults.proxy import CLAIM, RENEWAL
 from tests.faults.site import is_running, owns
@@ -79,6 +79,34 @@ def break_the_commit_of_a_failure(site, scheduler, *, stored):
     site.open()
     assert broken.wait(30)
     wait_for(run.task.runs.filter(attempt=2, state="completed").exists)
+
+
+@on("postgresql")
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_turn_of_one_round_trip_that_gets_no_answer_loses_and_doubles_nothing(site, stored):
+    scheduler = site.start(workers=1, LEASE="10s")
+    first, queued = site.begin(), api.run_now(site.add())
+    wait_for(Run.objects.filter(pk=queued.pk, due_at__isnull=False).exists)
+    broken = scheduler.proxy.break_commit(CLAIM, stored=stored)
+
+    site.open()
+
+    assert (ended(first).state, ended(queued).state) == ("completed", "completed")
+    assert broken.is_set()
+    assert site.finish() == {}
+
+
+@on("postgresql")
+def test_a_claim_that_reaches_the_database_late_does_not_stay_running(site):
+    site.start(workers=1)
+    first, queued = site.begin(), api.run_now(site.add())
+    seen = Run.objects.filter(pk=queued.pk, due_at__isnull=False)
+
+    wait_for(lambda: seen.update(state="running", started_at=utcnow(), owner=Node.objects.get().pk))
+
+    assert ended(queued).reason == "lost"
+    site.open()
+    assert ended(first).state == "completed"
 
 
 @on_servers

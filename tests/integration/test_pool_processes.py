@@ -12,8 +12,7 @@ import pytest
 from django.conf import settings as live_settings
 
 from django_sched import limits
-from django_sched.executors import headcount
-from django_sched.executors import pool as pool_module
+from django_sched.executors import crew, headcount
 from django_sched.executors.pool import BootError
 from tests.integration.pools import DrivenPool, is_gone, job
 from tests.waiting import wait_for
@@ -30,7 +29,7 @@ def launcher_of(pool):
 
 
 def test_it_grows_on_demand_and_shrinks_to_one(monkeypatch, tmp_path):
-    for module in (pool_module, headcount):
+    for module in (crew, headcount):
         monkeypatch.setattr(module, "IDLE_SECONDS", 0.3)
     with DrivenPool(3) as pool:
         launcher = launcher_of(pool)

@@ -7,8 +7,9 @@ from datetime import datetime, timedelta
 
 from django_sched.engine.prerequisites import Marks
 from django_sched.engine.records import Link, RunRow
+from django_sched.engine.store.dialect import Row, duration, instant
 from django_sched.engine.store.express import Stale
-from django_sched.engine.store.sql import Row, Sql, duration, instant
+from django_sched.engine.store.sql import Sql
 from django_sched.executors.messages import Outcome, Snapshot
 from django_sched.models import Run
 from django_sched.states import RETRYABLE, State

@@ -7,7 +7,8 @@ from django.conf import settings
 
 from django_sched import conf, schedules
 from django_sched.engine.records import Spec, TaskRow
-from django_sched.engine.store.sql import Row, Sql, duration, instant
+from django_sched.engine.store.dialect import Row, duration, instant
+from django_sched.engine.store.sql import Sql
 from django_sched.models import Cursor, Dependency, graph
 from django_sched.models.command import announce
 from django_sched.models.task import default_overlap
