@@ -99,6 +99,7 @@ class Loop:
         self.reporter.report(events + plan.events)
         if acquired:
             self.planner = Planner(self.store, now)
+            self.orders.company.set()
         elif may_lead is not None:
             self._settle_in()
 

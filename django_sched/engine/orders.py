@@ -55,7 +55,7 @@ class Orders:
         self.may_lead: bool | None = True
         """None until the declared tasks are stored; False while newer code is running."""
         self.company = threading.Event()
-        """Set by the loop whenever it sees another scheduler."""
+        """Set by the loop when it sees another scheduler, or wins a lease that one may have held."""
 
     def permit(self, may_lead: bool) -> None:
         self.may_lead = may_lead
