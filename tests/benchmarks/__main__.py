@@ -68,7 +68,7 @@ def cases(arguments):
             arguments.db or each.databases, arguments.size or each.sizes, each.systems
         ):
             if system in arguments.systems and runs_on(system, name, db):
-                yield from [{"scenario": name, "db": db, "size": size, "system": system}] * arguments.repeat
+                yield {"scenario": name, "db": db, "size": size, "system": system}
 
 
 @cache
@@ -126,7 +126,7 @@ def main():
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers are stopped
     with running:
-        for case in cases(arguments):
+        for case in [*cases(arguments)] * arguments.repeat:  # in rounds, as the machine's speed drifts
             began = time.time()
             figures = measure(case, arguments)
             failures += not figures

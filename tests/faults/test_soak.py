@@ -83,10 +83,11 @@ class Faults:
         leader.terminate()
 
     def kill_worker(self, leader):
-        """The one that last started a job."""
+        """One that is in the middle of a job, if the journal shows one."""
         ours = {process.pid: process for process in psutil.Process(leader.pid).children(recursive=True)}
-        recent = [entry.pid for entry in journal.read(self.site.journal, last=50) if entry.pid in ours]
-        return ours[recent[-1]].kill() if recent else False
+        last = {entry.pid: entry.event for entry in journal.read(self.site.journal, last=500)}
+        busy_first = sorted(ours.keys() & last, key=lambda pid: last[pid] != "start")
+        return ours[busy_first[0]].kill() if busy_first else False
 
     def kill_launcher(self, leader):
         launchers = psutil.Process(leader.pid).children()

@@ -102,7 +102,9 @@ class Simulation:
         self.world.outage(f"{seconds}s")
 
     def jump(self, seconds):
-        self.world.set_clock(max(START, self.world.now + timedelta(seconds=seconds)))
+        # Resumed before its schedule's edit, a task would rightly fire at times that `periods` leaves out.
+        edits = [since for periods in self.periods.values() for since, _ in periods]
+        self.world.set_clock(max(START, *edits, self.world.now + timedelta(seconds=seconds)))
 
     def crash(self):
         self.world.replace_scheduler()
