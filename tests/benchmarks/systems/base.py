@@ -18,10 +18,17 @@ def names(size):
 
 
 def analyze():
-    """Give the query planner the statistics that a database in use would have."""
+    """Give the query planner the statistics that a database in use would have.
+
+    Not of empty tables: told that its queue is empty, it makes plans that slow a peer down several times.
+    """
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
-            cursor.execute("VACUUM ANALYZE")
+            cursor.execute(
+                "SELECT relid::regclass::text FROM pg_stat_user_tables WHERE pg_relation_size(relid) > 0"
+            )
+            for (table,) in cursor.fetchall():
+                cursor.execute(f"VACUUM ANALYZE {table}")
 
 
 class Base:
