@@ -11,11 +11,13 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import django
 from django.conf import ENVIRONMENT_VARIABLE, UserSettingsHolder, global_settings, settings
 from django.core.cache import caches
+from django.core.exceptions import ValidationError
 from django.db import connections
 
 from django_sched.executors import wire
@@ -72,7 +74,10 @@ def preload() -> None:
 
     for name in actions.job_modules():
         with suppress(Exception, SystemExit):  # the runs that need this module will report it
-            import_module(name)
+            for member, value in list(vars(import_module(name)).items()):
+                if type(value) is FunctionType and value.__module__ == name:
+                    with suppress(ValidationError):
+                        actions.resolve(f"{name}.{member}")  # or each worker's first job waits for this
     for alias in connections:
         with suppress(Exception):  # likewise; this imports the driver
             connection = connections[alias]
