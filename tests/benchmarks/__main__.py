@@ -47,7 +47,7 @@ def parse_arguments():
     parser.add_argument("--size", nargs="+", type=int, help="instead of each scenario's own sizes")
     parser.add_argument("--db", nargs="+", choices=DATABASES, help="instead of each scenario's own databases")
     parser.add_argument("--repeat", type=int, default=1, help="the report shows the median")
-    parser.add_argument("--cap", type=float, default=40, help="seconds that a burst may take (40)")
+    parser.add_argument("--cap", type=float, default=30, help="seconds that a burst may take (30)")
     parser.add_argument("--profile", action="store_true", help="sample with py-spy; nothing is recorded")
     parser.add_argument("--results", type=Path, default=RESULTS, help=f"added to by each run ({RESULTS})")
     parser.add_argument("--chart", type=Path, help="where the report draws it (beside the results)")
