@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
 
 from django_sched.engine import policies
 from django_sched.engine.agenda import Agenda
@@ -182,9 +181,13 @@ class Board:
             self._load[self.spec(run).group] += 1
             taken.append(run)
 
-    def rotate(self, size: int) -> list[int]:
-        """The ids of the tasks that have been here longest since they were last returned."""
-        task_ids = list(islice(self.lanes, size))
+    def rotate(self, runs: int) -> list[int]:
+        """Tasks with about this many runs in all: those that were last returned longest ago."""
+        task_ids = []
+        for task_id, lane in self.lanes.items():
+            task_ids.append(task_id)
+            if (runs := runs - len(lane.runs)) <= 0:
+                break
         for task_id in task_ids:
             self.lanes[task_id] = self.lanes.pop(task_id)
         return task_ids

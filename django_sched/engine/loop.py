@@ -142,7 +142,7 @@ class Loop:
             self._connected_since = clock
         self._last_beat = clock
         if sweep:
-            self._last_sweep = clock
+            self._last_sweep = time.monotonic()  # from its end, so that slow sweeps leave time for jobs
             if self.store.lease.has_company():
                 self.orders.company.set()
             reset_queries()

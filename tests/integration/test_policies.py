@@ -86,6 +86,16 @@ def test_catching_up_all_is_capped_one_at_a_time_and_leaves_no_gap(world):
     assert (len(history), history[-1]) == (limits.CATCH_UP + 2, f"{limits.CATCH_UP + 6} pending")
 
 
+def test_a_sweep_reads_only_part_of_a_large_backlog(world):
+    for name in "abc":
+        world.add(name, "* * * * *", catch_up="all")
+    world.outage("300m")
+    world.settle()
+    rounds = [world.planner.board.rotate(500) for _ in range(2)]
+    assert [len(task_ids) for task_ids in rounds] == [2, 2]
+    assert len({*rounds[0], *rounds[1]}) == 3
+
+
 def test_retries_back_off_and_run_out(world):
     world.add("a", "@at 2030-01-01 00:01", retries=2, retry_delay="1m")
     world.instant["a"] = "error"
