@@ -42,7 +42,8 @@ class Audit:
                 rows[run.task_id].append(run)
         for task in self.tasks.values():
             if interval := task.timing.parse().interval:
-                expected = task.starts_at or task.restarted_at + interval
+                starts_later = task.starts_at and task.starts_at > task.restarted_at
+                expected = task.starts_at if starts_later else task.restarted_at + interval
                 for run in sorted(rows[task.pk], key=lambda run: run.scheduled_for):
                     last = run.covers_until or run.scheduled_for
                     if (run.scheduled_for, last) != (expected, expected + (run.covers - 1) * interval):
