@@ -30,7 +30,7 @@ IN_TURN = "start 1, end 1, start 2, end 2"
 )
 def test_the_audit(db, found, journal, second_run):
     task = Task.objects.create(
-        schedule="@every 1s", starts_at=AT, ends_at=AT + SECOND, retries=1, action="a.b"
+        schedule="@every 1s", restarted_at=AT - SECOND, ends_at=AT + SECOND, retries=1, action="a.b"
     )
     for pk, fields in [(1, {"scheduled_for": AT}), (2, {"scheduled_for": AT + SECOND} | second_run)]:
         Run.objects.create(pk=pk, task=task, started_at=AT, **{"state": "completed"} | fields)
