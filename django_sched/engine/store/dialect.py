@@ -113,4 +113,4 @@ def _field(model: Model, name: str) -> Any:
 
 
 def as_json(names: tuple[str, ...], rows: list[Row]) -> str:
-    return _encode([dict(zip(names, row, strict=False)) for row in rows])
+    return _encode([dict(zip(names, row, strict=True)) for row in rows])
