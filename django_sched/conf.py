@@ -15,7 +15,7 @@ from django.dispatch import receiver
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.durations import parse_duration
+from django_sched.text.durations import parse_duration
 
 LOCAL_EXECUTOR = "default"
 SHARED_EXECUTOR = "shared"

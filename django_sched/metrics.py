@@ -19,7 +19,7 @@ from django_sched.models import Cursor, Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.latest import latest_first, own_runs, so_far
 from django_sched.models.unreadable import read_columns
-from django_sched.states import UNFINISHED, State
+from django_sched.rules.states import UNFINISHED, State
 
 try:
     from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest, registry

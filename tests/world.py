@@ -8,13 +8,13 @@ from unittest import mock
 import time_machine
 
 from django_sched import api
-from django_sched.durations import parse_duration
+from django_sched.db import Stale, Store
 from django_sched.engine.control import LoopControl
 from django_sched.engine.loop import Loop
+from django_sched.executors.messages import Outcome
 from django_sched.models import Lease, Node, Run
-from django_sched.store import Stale, Store
 from django_sched.testing.driver import InlinePool, next_event
-from django_sched.workers.messages import Outcome
+from django_sched.text.durations import parse_duration
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 JOB = "tests.testapp.jobs.basic.nothing"

@@ -8,8 +8,8 @@ from typing import Any
 from celery import signals, states
 from django.utils.translation import gettext as _
 
-from django_sched.context import current_run
-from django_sched.exceptions import Snooze
+from django_sched.runtime.context import current_run
+from django_sched.runtime.exceptions import Snooze
 
 # The id of the request that is the job. Other tasks that the job applies are left alone.
 _request_id = ContextVar("django_sched.celery_request", default="")

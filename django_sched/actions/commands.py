@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django_sched.actions.kinds import Action
 from django_sched.actions.parameters import Parameter, of_command
 from django_sched.actions.paths import COMMAND_PREFIX
-from django_sched.user_input import without_colour
+from django_sched.text.user_input import without_colour
 
 
 class Command(Action):

@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.actions.libraries import function_of, is_celery_task, task_context, tasks_library
 from django_sched.actions.parameters import Parameter, of_function
-from django_sched.transactions import closing_new_connections
+from django_sched.runtime.transactions import closing_new_connections
 
 
 class Action(ABC):

@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched.actions.libraries import function_of
-from django_sched.user_input import quoted, tidy
+from django_sched.text.user_input import quoted, tidy
 
 COMMAND_PREFIX = "manage:"
 

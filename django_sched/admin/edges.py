@@ -10,10 +10,11 @@ from django.contrib.admin.widgets import AutocompleteSelect
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from django_sched import limits, writer
+from django_sched import limits
 from django_sched.admin.editable import snapshot
 from django_sched.admin.posting import ConcurrentEdit
-from django_sched.declaring import Wait
+from django_sched.editing import writer
+from django_sched.editing.scheduled import Wait
 from django_sched.models import Dependency, Task, graph, unreadable, validation
 from django_sched.models.dependency import EDGE_FIELDS
 

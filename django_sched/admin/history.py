@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.models import Run, Task
 from django_sched.models.latest import NEWEST_FIRST, latest_first, own_runs
-from django_sched.states import State
+from django_sched.rules.states import State
 
 LIGHT = (
     "task",

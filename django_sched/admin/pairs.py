@@ -9,14 +9,14 @@ from graphlib import CycleError, TopologicalSorter
 from django.db.models import Q
 
 from django_sched.admin import history, pipeline
+from django_sched.db import Store
+from django_sched.db.pipelines import Pipelines
+from django_sched.db.rows import TaskRow
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.unreadable import UNREADABLE
-from django_sched.states import Needs
-from django_sched.store import Store
-from django_sched.store.pipelines import Pipelines
-from django_sched.store.rows import TaskRow
-from django_sched.timing import INSTANT
+from django_sched.rules.states import Needs
+from django_sched.rules.timing import INSTANT
 
 DEEPEST = 20
 """How many levels of `Run.used` are followed. Each takes a query."""

@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from django_sched import schedules
 from django_sched.models import Dependency, Task
 from django_sched.models.database import batched
-from django_sched.states import Needs, OnFailure
+from django_sched.rules.states import Needs, OnFailure
 
 MOST_NODES = 80
 

@@ -12,14 +12,24 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from django_sched import actions, health, schedules, timing
+from django_sched import actions, health, schedules
 from django_sched.admin import history
-from django_sched.display import Links, brief, kind_of, moment, outcome, relative, state_label, two_lines
-from django_sched.durations import describe_duration
+from django_sched.admin.display import (
+    Links,
+    brief,
+    kind_of,
+    moment,
+    outcome,
+    relative,
+    state_label,
+    two_lines,
+)
 from django_sched.models import Hold, Run, SetAside, Task, unreadable
 from django_sched.models.database import batched, utcnow
 from django_sched.models.forecast import forecast
-from django_sched.states import State
+from django_sched.rules import timing
+from django_sched.rules.states import State
+from django_sched.text.durations import describe_duration
 
 
 def action_problem(path: str) -> str:

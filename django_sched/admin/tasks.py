@@ -20,18 +20,18 @@ from django_sched import api, declarations, limits
 from django_sched.admin import arguments, charts, explain, history, pipeline, preview, task_list, timeline
 from django_sched.admin.base import is_confirmed, require, selects_unseen_rows
 from django_sched.admin.declared import declared
+from django_sched.admin.display import badge, link, listing, two_lines
 from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
 from django_sched.admin.posting import ConcurrentEdit, atomic_post, digest
 from django_sched.admin.run_forms import BackfillForm, RunNowForm
 from django_sched.admin.secrets import mask_arguments
 from django_sched.admin.status import finished, statuses
-from django_sched.display import badge, link, listing, two_lines
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing
 from django_sched.models.derived import lock_calendars
 from django_sched.models.latest import NEWEST_FIRST, own_runs
-from django_sched.states import UNFINISHED, Overlap, State
+from django_sched.rules.states import UNFINISHED, Overlap, State
 
 RECENT_RUNS = 10
 

@@ -15,8 +15,8 @@ from django.db.models import Q, QuerySet
 from django_sched.admin import pairs, pipeline, status
 from django_sched.engine.planner import policies
 from django_sched.models import Task
-from django_sched.pairing import Timeline
-from django_sched.timing import INSTANT, Position, Timing
+from django_sched.rules.pairing import Timeline
+from django_sched.rules.timing import INSTANT, Position, Timing
 
 MOST_TIMES = 20_000
 """How many times are worked out for one page. Past that, a task gets only its next one."""

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 
-from django_sched.context import current_run
-from django_sched.declaring import Wait, scheduled
-from django_sched.exceptions import Skip, Snooze
+from django_sched.editing.scheduled import Wait, scheduled
+from django_sched.runtime.context import current_run
+from django_sched.runtime.exceptions import Skip, Snooze
 
 _MODULES = {
     "django_sched.api.backfilling": "backfill backfill_times",
@@ -22,8 +22,8 @@ _MODULES = {
     "django_sched.api.retrying": "plan_retry retry",
     "django_sched.api.runs": "run_many run_now",
     "django_sched.api.tasks": "add add_many delete list_tasks remove remove_all resume resume_all upcoming",
-    "django_sched.scheduler": "Scheduler",
-    "django_sched.writer": "get_task",
+    "django_sched.api.scheduler": "Scheduler",
+    "django_sched.editing.writer": "get_task",
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from django_sched.api.one_offs import cancel_pending, run_at
     from django_sched.api.retrying import plan_retry, retry
     from django_sched.api.runs import run_many, run_now
+    from django_sched.api.scheduler import Scheduler
     from django_sched.api.tasks import (
         add,
         add_many,
@@ -46,8 +47,7 @@ if TYPE_CHECKING:
         resume_all,
         upcoming,
     )
-    from django_sched.scheduler import Scheduler
-    from django_sched.writer import get_task
+    from django_sched.editing.writer import get_task
 else:
 
     def __getattr__(name: str) -> Any:

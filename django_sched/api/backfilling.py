@@ -11,14 +11,14 @@ from django_sched import limits
 from django_sched.api import plans
 from django_sched.api.plans import Occurrence, Plan, PlanBuilder
 from django_sched.api.runs import check_by
-from django_sched.declaring import TaskRef
+from django_sched.db import Store
+from django_sched.db.pipelines import Pipelines
+from django_sched.editing.scheduled import TaskRef
+from django_sched.editing.writer import get_task
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow, writing
-from django_sched.store import Store
-from django_sched.store.pipelines import Pipelines
-from django_sched.timing import INSTANT
-from django_sched.user_input import moment
-from django_sched.writer import get_task
+from django_sched.rules.timing import INSTANT
+from django_sched.text.user_input import moment
 
 
 def backfill(

@@ -6,12 +6,12 @@ from django.utils.translation import gettext as _
 
 from django_sched.api.runs import RunRef, check_by, get_run
 from django_sched.engine.events import Event
-from django_sched.engine.services.reporting import report
 from django_sched.models import Run, Task, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
-from django_sched.states import UNFINISHED, Reason, State
-from django_sched.timing import READ_AHEAD
+from django_sched.rules.states import UNFINISHED, Reason, State
+from django_sched.rules.timing import READ_AHEAD
+from django_sched.services.reporting import report
 
 
 def cancel(run: RunRef, *, by: str = "") -> Run:

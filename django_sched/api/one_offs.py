@@ -15,17 +15,17 @@ from django.utils.translation import gettext as _
 from django_sched import limits, schedules
 from django_sched.api.cancelling import cancel_runs
 from django_sched.api.runs import check_by, check_storable, own_arguments
-from django_sched.declaring import TaskRef
-from django_sched.durations import parse_duration
+from django_sched.db.one_offs import OneOffStore
+from django_sched.editing.scheduled import TaskRef
+from django_sched.editing.writer import get_task, task_key
 from django_sched.models import Run, RunKey, Task, locks
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
 from django_sched.models.latest import so_far
-from django_sched.states import State, Trigger
-from django_sched.store.one_offs import OneOffStore
-from django_sched.timing import INSTANT, READ_AHEAD
-from django_sched.user_input import moment, quoted, tidy
-from django_sched.writer import get_task, task_key
+from django_sched.rules.states import State, Trigger
+from django_sched.rules.timing import INSTANT, READ_AHEAD
+from django_sched.text.durations import parse_duration
+from django_sched.text.user_input import moment, quoted, tidy
 
 Key = str | int | UUID
 

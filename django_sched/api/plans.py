@@ -14,15 +14,23 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import limits
+from django_sched.db import Store
+from django_sched.db.pipelines import NEVER_RAN, Input, Pipelines
+from django_sched.db.rows import Ending, RunRow, RunSummary, TaskRow
 from django_sched.engine.planner import prerequisites
 from django_sched.models import Run, graph
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
-from django_sched.states import CAUSED_BY_PREREQUISITE, Needs, OnFailure, Reason, State, Trigger, WaitingFor
-from django_sched.store import Store
-from django_sched.store.pipelines import NEVER_RAN, Input, Pipelines
-from django_sched.store.rows import Ending, RunRow, RunSummary, TaskRow
-from django_sched.timing import INSTANT
+from django_sched.rules.states import (
+    CAUSED_BY_PREREQUISITE,
+    Needs,
+    OnFailure,
+    Reason,
+    State,
+    Trigger,
+    WaitingFor,
+)
+from django_sched.rules.timing import INSTANT
 
 LEFT_OUT_ON_PURPOSE = (Reason.PREREQUISITE_SKIPPED, Reason.NOTHING_FAILED)
 INPUTS_ARE_OPEN = (WaitingFor.PREREQUISITE, WaitingFor.TIME, WaitingFor.TURN)

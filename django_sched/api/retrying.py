@@ -9,7 +9,7 @@ from django_sched.api.runs import RunRef, check_by, get_run, insert
 from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
-from django_sched.states import Reason, State, Trigger
+from django_sched.rules.states import Reason, State, Trigger
 
 
 def retry(

@@ -8,15 +8,15 @@ from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 from django.utils.translation import gettext as _
 
-from django_sched.declaring import TaskRef
+from django_sched.editing.scheduled import TaskRef
+from django_sched.editing.writer import get_task, get_tasks
 from django_sched.models import Run, Task, graph
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.storable import StorageCheck
 from django_sched.models.validation import checked_kwargs
-from django_sched.states import Trigger
-from django_sched.timing import INSTANT
-from django_sched.writer import get_task, get_tasks
+from django_sched.rules.states import Trigger
+from django_sched.rules.timing import INSTANT
 
 RunRef = Run | int
 

@@ -17,9 +17,11 @@ from django.db import OperationalError, transaction
 from django.db.models import QuerySet, prefetch_related_objects
 from django.utils.translation import gettext as _
 
-from django_sched import schedules, writer
-from django_sched.declaring import TaskRef as TaskRef
-from django_sched.declaring import Wait
+from django_sched import schedules
+from django_sched.editing import writer
+from django_sched.editing.scheduled import TaskRef as TaskRef
+from django_sched.editing.scheduled import Wait
+from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, task_key
 from django_sched.models import Calendar, Task, locks, pauses
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.forecast import forecast
@@ -27,8 +29,7 @@ from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.unreadable import read
 from django_sched.models.validation import check_edges, group_warning, parsed_schedule
-from django_sched.user_input import moment
-from django_sched.writer import Conflict, Edit, find_tasks, get_calendar, task_key
+from django_sched.text.user_input import moment
 
 After = Iterable[Wait | TaskRef] | Wait | TaskRef
 Tags = str | Iterable[str]

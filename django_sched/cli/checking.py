@@ -19,7 +19,7 @@ from django_sched.models.database import batched
 from django_sched.models.forecast import forecast
 from django_sched.models.unreadable import read
 from django_sched.models.validation import faults, group_warning
-from django_sched.states import UNFINISHED
+from django_sched.rules.states import UNFINISHED
 
 
 def declare(subcommands: Subcommands) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from django.core.management.base import OutputWrapper
 from django.utils import timezone
 
-from django_sched.user_input import without_colour
+from django_sched.text.user_input import without_colour
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf
 from django_sched.cli.console import Console
-from django_sched.durations import describe_duration, format_duration
 from django_sched.models import Hold, Node, Run
 from django_sched.models.database import alias
-from django_sched.states import State
+from django_sched.rules.states import State
+from django_sched.text.durations import describe_duration, format_duration
 
 POLL_SECONDS = 0.2
 LEASES_TO_WAIT = 3

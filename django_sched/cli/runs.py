@@ -19,12 +19,12 @@ from django_sched.api.plans import Plan
 from django_sched.cli import following
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
-from django_sched.durations import describe_duration, parse_duration
 from django_sched.models import Calendar, Run, RunKey, SetAside, Task
 from django_sched.models.database import alias, utcnow
 from django_sched.models.latest import NEWEST_FIRST, so_far
-from django_sched.states import State
-from django_sched.user_input import quoted
+from django_sched.rules.states import State
+from django_sched.text.durations import describe_duration, parse_duration
+from django_sched.text.user_input import quoted
 
 LISTED = (
     *("id", "task_id", "scheduled_for", "key", "attempt", "trigger", "state", "reason"),

@@ -13,16 +13,16 @@ from django_sched import api, limits, schedules
 from django_sched.api.tasks import preview
 from django_sched.cli.arguments import Subcommands, add_filters, count, filtered, find_task
 from django_sched.cli.console import Console, clock
+from django_sched.editing.writer import refuse_dependents
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.forecast import forecast
 from django_sched.models.latest import latest_first
 from django_sched.models.storable import StorageCheck
 from django_sched.models.unreadable import read
-from django_sched.states import State
-from django_sched.timing import Timing
-from django_sched.user_input import moment
-from django_sched.writer import refuse_dependents
+from django_sched.rules.states import State
+from django_sched.rules.timing import Timing
+from django_sched.text.user_input import moment
 
 LISTED = ("id", "name", "schedule", "timezone", "action", "group", "tags", "on_closed_day", "enabled")
 

@@ -13,12 +13,12 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
-from django_sched.declaring import Note, Wait, notes
+from django_sched.editing.scheduled import Note, Wait, notes
+from django_sched.editing.writer import checked_waits, fanned_out, fill
 from django_sched.models import Calendar, Task
 from django_sched.models.declaration import values_of
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import check_edges
-from django_sched.writer import checked_waits, fanned_out, fill
 
 
 class Declared(NamedTuple):

@@ -12,14 +12,22 @@ from django.db.models import prefetch_related_objects
 from django.utils.translation import gettext as _
 
 from django_sched.declarations.finding import Declared, Found
-from django_sched.declaring import TaskRef, Wait
+from django_sched.editing.scheduled import TaskRef, Wait
+from django_sched.editing.writer import (
+    Conflict,
+    Edit,
+    checked_waits,
+    find_tasks,
+    get_calendar,
+    get_task,
+    write,
+)
 from django_sched.models import Declaration, Task, locks, pauses
 from django_sched.models.database import alias, writing
 from django_sched.models.declaration import edge_values
 from django_sched.models.task import FIELDS
 from django_sched.models.unreadable import UNREADABLE, read
 from django_sched.models.validation import faults, parsed_schedule
-from django_sched.writer import Conflict, Edit, checked_waits, find_tasks, get_calendar, get_task, write
 
 Stored = dict[str, Declaration]
 """By the name in the code."""

@@ -1,8 +1,8 @@
 from collections.abc import Container
 from dataclasses import dataclass, field, fields
 
-from django_sched.store.rows import Ending, RunRow, TaskRow
-from django_sched.store.tasks import Move
+from django_sched.db.rows import Ending, RunRow, TaskRow
+from django_sched.db.tasks import Move
 
 
 @dataclass

@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from django_sched.workers.messages import Outcome
+from django_sched.executors.messages import Outcome
 
 
 class Event(NamedTuple):

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from django_sched import conf
-from django_sched.store import Store
+from django_sched.db import Store
 
 LONGEST_SWEEP = 2.5
 """Seconds between sweeps. Three cover every task, within the 10 s promised for edits that send no signal."""

@@ -15,9 +15,9 @@ from django.db import Error as DatabaseError
 from django.db import transaction
 from django.utils.translation import gettext as _
 
+from django_sched.db import Stale, Store
+from django_sched.db.dialect import Model
 from django_sched.models import SetAside
-from django_sched.store import Stale, Store
-from django_sched.store.dialect import Model
 
 logger = logging.getLogger("django_sched")
 

@@ -14,6 +14,10 @@ from django.db import reset_queries
 from django.utils.translation import gettext as _
 
 from django_sched import conf
+from django_sched.db import Stale, Store, WriteBatch
+from django_sched.db.rows import RunRow
+from django_sched.db.session import Session
+from django_sched.db.watchdog import Watchdog
 from django_sched.engine.control import LoopControl
 from django_sched.engine.events import Event
 from django_sched.engine.heartbeat import Heartbeat
@@ -21,14 +25,10 @@ from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import Planner
 from django_sched.engine.recorder import Recorder
 from django_sched.engine.runner import Changes, Runner
+from django_sched.executors.pool import Pool
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow
-from django_sched.states import Reason
-from django_sched.store import Stale, Store, WriteBatch
-from django_sched.store.rows import RunRow
-from django_sched.store.session import Session
-from django_sched.store.watchdog import Watchdog
-from django_sched.workers.pool import Pool
+from django_sched.rules.states import Reason
 
 logger = logging.getLogger("django_sched")
 

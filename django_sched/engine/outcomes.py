@@ -6,8 +6,8 @@ from itertools import product
 
 from django.utils.translation import gettext as _
 
-from django_sched.durations import describe_duration
-from django_sched.workers.messages import Outcome
+from django_sched.executors.messages import Outcome
+from django_sched.text.durations import describe_duration
 
 
 def after_being_lost(outcome: Outcome) -> Outcome:

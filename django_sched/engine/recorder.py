@@ -6,19 +6,19 @@ from datetime import datetime, timedelta
 
 from django.utils.translation import gettext as _
 
+from django_sched.db import Store, WriteBatch
+from django_sched.db.dialect import Values
+from django_sched.db.rows import Ending, RunRow
+from django_sched.engine import alert_candidates
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.events import Event
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import policies
-from django_sched.engine.services.alerts import outbox
+from django_sched.executors.messages import Outcome
 from django_sched.models import Cursor, Run
 from django_sched.models.command import notify
-from django_sched.states import SNOOZED, Reason, State
-from django_sched.store import Store, WriteBatch
-from django_sched.store.dialect import Values
-from django_sched.store.rows import Ending, RunRow
-from django_sched.timing import is_ahead
-from django_sched.workers.messages import Outcome
+from django_sched.rules.states import SNOOZED, Reason, State
+from django_sched.rules.timing import is_ahead
 
 logger = logging.getLogger("django_sched")
 
@@ -80,7 +80,9 @@ class Recorder:
         completed = [run for run, o in finished if not o.reason] + [e.run for e in endings if not e.reason]
         self.store.tasks.mark_done([run.task.id for run in completed if run.is_last_if_completed])
         parts = {run.id for run in failed + [ending.run for ending in endings] if run.part is not None}
-        outbox.enqueue([event for event in events if event.run_id not in parts])  # their step speaks for them
+        alert_candidates.enqueue(
+            [event for event in events if event.run_id not in parts]
+        )  # their step speaks for them
         self.events += events
         return retries
 

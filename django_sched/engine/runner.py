@@ -9,16 +9,16 @@ from django.db import Error as DatabaseError
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
+from django_sched.db import WriteBatch
+from django_sched.db.rows import RunRow
 from django_sched.engine import outcomes
 from django_sched.engine.events import Event
 from django_sched.engine.planner.ready import FreeWorkers
 from django_sched.engine.recorder import Finished, Recorder, event_for
+from django_sched.executors.messages import Job, Outcome
+from django_sched.executors.pool import Pool
 from django_sched.models import Run
-from django_sched.states import SNOOZED, Reason, State
-from django_sched.store import WriteBatch
-from django_sched.store.rows import RunRow
-from django_sched.workers.messages import Job, Outcome
-from django_sched.workers.pool import Pool
+from django_sched.rules.states import SNOOZED, Reason, State
 
 RUNNING = State.RUNNING.value
 LOST_CONNECTIONS = 3

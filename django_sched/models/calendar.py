@@ -14,9 +14,9 @@ from django_sched.models.fields import NameField
 from django_sched.models.storable import StorageCheck
 from django_sched.models.task import Task
 from django_sched.models.unreadable import read
+from django_sched.rules.timing import Timing
 from django_sched.schedules import Closures, OnClosedDay, closures
-from django_sched.timing import Timing
-from django_sched.user_input import quoted
+from django_sched.text.user_input import quoted
 
 FIELDS = ("name", "weekdays", "country", "subdivision", "closed", "open")
 

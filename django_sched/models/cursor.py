@@ -4,7 +4,7 @@ from django_sched import limits
 from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
-from django_sched.timing import Position, Timing
+from django_sched.rules.timing import Position, Timing
 
 
 class Cursor(models.Model):

@@ -8,11 +8,11 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.durations import format_duration
 from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.dependency import EDGE_FIELDS, Dependency
 from django_sched.models.task import FIELDS, Task
 from django_sched.models.unreadable import read
+from django_sched.text.durations import format_duration
 
 
 def values_of(task: Task) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from django.utils.translation import gettext_lazy as _
 from django_sched.models.database import PrimaryQuerySet, writing
 from django_sched.models.fields import TextDurationField, one_of
 from django_sched.models.unreadable import Readable
-from django_sched.states import Needs, OnFailure
+from django_sched.rules.states import Needs, OnFailure
 
 
 class Dependency(Readable):

@@ -11,7 +11,7 @@ from django.utils.text import format_lazy
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_sched.durations import format_duration, parse_duration
+from django_sched.text.durations import format_duration, parse_duration
 
 if TYPE_CHECKING:
     DateTimeField = models.DateTimeField[Any, Any]

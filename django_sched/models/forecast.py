@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from django_sched import limits, timing
+from django_sched import limits
 from django_sched.models import graph
 from django_sched.models.database import batched, task_model, utcnow
 from django_sched.models.unreadable import UNREADABLE, read, read_columns
-from django_sched.timing import Position, Timing
+from django_sched.rules import timing
+from django_sched.rules.timing import Position, Timing
 
 if TYPE_CHECKING:
     from django_sched.models.task import Task

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from django.db.models import QuerySet
 
 from django_sched.models.database import utcnow
-from django_sched.states import Reason, State, Trigger
-from django_sched.timing import CLOCK_TOLERANCE
+from django_sched.rules.states import Reason, State, Trigger
+from django_sched.rules.timing import CLOCK_TOLERANCE
 
 Runs = TypeVar("Runs", bound=QuerySet[Any])
 

@@ -8,7 +8,7 @@ from django_sched import limits
 from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.fields import InstantField, NameField
 from django_sched.models.task import Task
-from django_sched.states import UNFINISHED, Reason, State, Trigger, WaitingFor
+from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
 
 
 def initially(value: Any) -> dict[str, Any]:

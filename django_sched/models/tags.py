@@ -14,7 +14,7 @@ from django_sched import limits
 from django_sched.models.database import PrimaryQuerySet, batched, task_model
 from django_sched.models.fields import NameField
 from django_sched.models.unreadable import read_columns
-from django_sched.user_input import quoted, trim
+from django_sched.text.user_input import quoted, trim
 
 
 def clean_tags(typed: Any) -> list[str]:

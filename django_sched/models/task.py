@@ -19,8 +19,8 @@ from django_sched.models.latest import latest_first
 from django_sched.models.storable import StorageCheck
 from django_sched.models.tags import TagsField
 from django_sched.models.unreadable import Readable, read
-from django_sched.states import CatchUp, Overlap, State
-from django_sched.timing import Timing
+from django_sched.rules.states import CatchUp, Overlap, State
+from django_sched.rules.timing import Timing
 
 _to_instant = InstantField().to_python
 

@@ -20,12 +20,12 @@ from django_sched.models import graph
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.storable import text_problem
 from django_sched.models.tags import clean_tags
+from django_sched.rules.states import Needs, OnFailure
 from django_sched.schedules.zones import one_instant
-from django_sched.states import Needs, OnFailure
-from django_sched.user_input import moment, quoted
+from django_sched.text.user_input import moment, quoted
 
 if TYPE_CHECKING:
-    from django_sched.declaring import Wait
+    from django_sched.editing.scheduled import Wait
     from django_sched.models.dependency import Dependency
     from django_sched.models.task import Task
 

@@ -7,16 +7,16 @@ from contextlib import contextmanager, nullcontext
 from datetime import datetime
 
 from django_sched import conf
+from django_sched.db import Store, WriteBatch
+from django_sched.db.batch import PipelinedBatch
+from django_sched.db.session import Session
 from django_sched.engine.control import LoopControl
 from django_sched.engine.loop import Listener, Loop, process_name
 from django_sched.engine.runner import Changes
+from django_sched.executors.pool import Pool
 from django_sched.models.command import notify
 from django_sched.remote.outbox import SLICE
 from django_sched.remote.waiting import WaitingRuns
-from django_sched.store import Store, WriteBatch
-from django_sched.store.batch import PipelinedBatch
-from django_sched.store.session import Session
-from django_sched.workers.pool import Pool
 
 QUICK_BEAT = 0.1
 """Seconds for which a worker with quick jobs puts off telling the leader, and trusts what it has read."""

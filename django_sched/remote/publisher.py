@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from django.core.exceptions import ImproperlyConfigured
 
 from django_sched import conf
-from django_sched.engine.services.base import Service, stop
+from django_sched.db.sent import SentRuns
+from django_sched.db.sql import Sql
 from django_sched.models.database import utcnow
 from django_sched.remote import backends
 from django_sched.remote.outbox import Outbox
-from django_sched.store.sent import SentRuns
-from django_sched.store.sql import Sql
-from django_sched.timing import READ_AHEAD
+from django_sched.rules.timing import READ_AHEAD
+from django_sched.services.base import Service, stop
 
 logger = logging.getLogger("django_sched")
 

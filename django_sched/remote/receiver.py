@@ -12,12 +12,12 @@ from django.db import Error as DatabaseError
 from django.db import OperationalError, connections
 
 from django_sched import conf, tracing
+from django_sched.db.watchdog import Watchdog
 from django_sched.engine.control import LoopControl
-from django_sched.engine.services.base import KEEP_CONNECTION
-from django_sched.engine.services.reporting import Reporter
+from django_sched.executors.process_pool import ProcessPool
 from django_sched.remote.loop import RemoteLoop
-from django_sched.store.watchdog import Watchdog
-from django_sched.workers.process_pool import ProcessPool
+from django_sched.services.base import KEEP_CONNECTION
+from django_sched.services.reporting import Reporter
 
 _idle: list["Receiver"] = []
 """One is made for each message that this process handles at once, and kept with its warm pool."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import groupby, islice
 
+from django_sched.db.rows import RunRow
+from django_sched.db.sent import SentRuns
 from django_sched.engine.isolation import Isolation
 from django_sched.models.database import batched
-from django_sched.store.rows import RunRow
-from django_sched.store.sent import SentRuns
-from django_sched.timing import READ_AHEAD
+from django_sched.rules.timing import READ_AHEAD
 
 LISTED = 500
 """Runs whose ids are read at once."""

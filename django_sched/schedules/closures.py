@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy
 
 from django_sched.schedules.fields import WEEKDAY, ranges
 from django_sched.schedules.kinds import DAY, HORIZON
-from django_sched.user_input import quoted, tidy
+from django_sched.text.user_input import quoted, tidy
 
 MAX_DATES = 1_000
 """In each of a calendar's two lists. Every task of the calendar stores a copy of them."""

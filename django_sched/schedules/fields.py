@@ -12,7 +12,7 @@ from django.utils.functional import Promise
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_sched.user_input import quoted
+from django_sched.text.user_input import quoted
 
 _RANGE = re.compile(r"(?:\*|(?P<start>\w+)(?:-(?P<end>\w+))?)(?:/(?P<step>\d+))?", re.ASCII)
 _NTH_WEEKDAY = re.compile(r"(?P<day>\w+)(?:#(?P<nth>\d+)|l)", re.ASCII)

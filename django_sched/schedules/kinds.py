@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from django.utils.translation import gettext as _
 
-from django_sched.durations import format_duration
+from django_sched.text.durations import format_duration
 
 Kind = Literal["cron", "rule", "every", "at", "after", "manual"]
 

@@ -14,7 +14,6 @@ from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
-from django_sched.durations import format_duration, parse_duration
 from django_sched.schedules.closures import Closures
 from django_sched.schedules.cron import Cron, CronPattern
 from django_sched.schedules.dialects import Translation, translate
@@ -25,7 +24,8 @@ from django_sched.schedules.rule import Rule, RulePattern
 from django_sched.schedules.rule_parts import RULE_START, read_rule
 from django_sched.schedules.wall_clock import SOME_TIME
 from django_sched.schedules.zones import get_zone, one_instant
-from django_sched.user_input import quoted, tidy
+from django_sched.text.durations import format_duration, parse_duration
+from django_sched.text.user_input import quoted, tidy
 
 CRON_DESCRIPTORS = {
     "yearly": "0 0 1 1 *",

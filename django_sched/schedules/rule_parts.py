@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits
 from django_sched.schedules.zones import get_zone
-from django_sched.user_input import quoted
+from django_sched.text.user_input import quoted
 
 RULE_START = re.compile(r"(DTSTART|RRULE) ?[:;=]|(\w+ ?=[^;]*; ?)*FREQ ?=", re.ASCII | re.IGNORECASE)
 FREQUENCIES = ("DAILY", "WEEKLY", "MONTHLY", "YEARLY")

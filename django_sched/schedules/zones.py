@@ -11,7 +11,7 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from django_sched.user_input import quoted, tidy
+from django_sched.text.user_input import quoted, tidy
 
 
 def get_zone(name: str) -> ZoneInfo:

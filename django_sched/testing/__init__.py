@@ -7,10 +7,10 @@ from typing import Any
 from django.core.exceptions import ValidationError
 
 from django_sched import api, declarations, schedules
-from django_sched.context import CurrentRun, Interval, Prerequisite
-from django_sched.declaring import TaskRef
+from django_sched.editing.scheduled import TaskRef
 from django_sched.models import Run, Task, graph
 from django_sched.models.database import utcnow
+from django_sched.runtime.context import CurrentRun, Interval, Prerequisite
 from django_sched.testing.clock import Clock, aware
 from django_sched.testing.driver import Driver, WithLatestOnly, WithoutFollowers, unused_instant
 

@@ -18,11 +18,11 @@ from django_sched.actions import allowlist
 from django_sched.actions.kinds import Function
 from django_sched.actions.loading import load_module
 from django_sched.actions.paths import COMMAND_PREFIX
-from django_sched.context import CurrentRun, current_run
+from django_sched.executors.execute import execute, log_failure
+from django_sched.executors.messages import Job, Outcome
+from django_sched.executors.text import Output
 from django_sched.models import Run
-from django_sched.workers.execute import execute, log_failure
-from django_sched.workers.messages import Job, Outcome
-from django_sched.workers.text import Output
+from django_sched.runtime.context import CurrentRun, current_run
 
 
 def call(job: Job) -> Outcome:

@@ -3,11 +3,11 @@ from typing import Self
 
 from django.db import transaction
 
-from django_sched.durations import parse_duration
 from django_sched.models import Cursor, Run, Task
 from django_sched.models.database import alias, utcnow
 from django_sched.models.fields import InstantField
 from django_sched.testing.driver import Driver
+from django_sched.text.durations import parse_duration
 
 
 def aware(time: datetime | str) -> datetime:

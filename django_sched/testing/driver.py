@@ -7,20 +7,20 @@ from typing import Self
 from django.db.models import Min
 
 from django_sched import conf
+from django_sched.db import Stale, Store, WriteBatch
+from django_sched.db.lease import LeaseStore
+from django_sched.db.rows import Edge, RunRow
+from django_sched.db.tasks import TaskStore
 from django_sched.engine.control import LoopControl
 from django_sched.engine.events import Event
 from django_sched.engine.loop import Loop
-from django_sched.engine.services import reporting
+from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.models import Cursor, Run
 from django_sched.models.database import simulated_clocks, utcnow
-from django_sched.states import UNFINISHED, Needs, State, Trigger
-from django_sched.store import Stale, Store, WriteBatch
-from django_sched.store.lease import LeaseStore
-from django_sched.store.rows import Edge, RunRow
-from django_sched.store.tasks import TaskStore
+from django_sched.rules.states import UNFINISHED, Needs, State, Trigger
+from django_sched.rules.timing import INSTANT
+from django_sched.services import reporting
 from django_sched.testing.calling import call
-from django_sched.timing import INSTANT
-from django_sched.workers.messages import Job, Outcome, Snapshot
 
 NEVER = datetime.max.replace(tzinfo=UTC)
 

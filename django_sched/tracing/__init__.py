@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
-from django_sched.context import CurrentRun
+from django_sched.runtime.context import CurrentRun
 
 _SDKS = {"sentry_sdk.scope": "sentry", "opentelemetry.trace": "otel"}
 

@@ -1,7 +1,7 @@
 """What a run's span says, in either SDK. Arguments and results are left out, since they may be private."""
 
-from django_sched.context import CurrentRun
-from django_sched.exceptions import Interrupted, Skip, Snooze
+from django_sched.runtime.context import CurrentRun
+from django_sched.runtime.exceptions import Interrupted, Skip, Snooze
 
 TASK = "django_sched.task"
 OUTCOME = "django_sched.outcome"

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from django_sched.context import CurrentRun
+from django_sched.runtime.context import CurrentRun
 from django_sched.tracing.attributes import FAILURES, OUTCOME, attributes, outcome, span_name
 
 MAX_LINKS = 128  # the SDK keeps no more by default

@@ -17,9 +17,9 @@ import sentry_sdk
 from django.utils.text import slugify
 from sentry_sdk.crons import capture_checkin
 
-from django_sched.context import CurrentRun
+from django_sched.rules.states import Trigger
+from django_sched.runtime.context import CurrentRun
 from django_sched.schedules.cron import CronPattern
-from django_sched.states import Trigger
 from django_sched.tracing.attributes import FAILURES, OUTCOME, TASK, attributes, outcome, span_name
 
 if TYPE_CHECKING:

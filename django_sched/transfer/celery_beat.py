@@ -12,11 +12,11 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions
 from django_sched.models.database import utcnow
-from django_sched.timing import INSTANT
+from django_sched.rules.timing import INSTANT
+from django_sched.text.user_input import quoted
 from django_sched.transfer import spelling, tables
 from django_sched.transfer.foreign import Draft, Source
 from django_sched.transfer.tables import Row
-from django_sched.user_input import quoted
 
 APP = "django_celery_beat"
 KINDS = ("interval", "crontab", "clocked")

@@ -11,10 +11,10 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
 from django_sched.actions.paths import COMMAND_PREFIX
-from django_sched.states import CatchUp
+from django_sched.rules.states import CatchUp
+from django_sched.text.user_input import quoted
 from django_sched.transfer.foreign import Draft, Source, in_code_hint
 from django_sched.transfer.shell import Call, UnknownProgram
-from django_sched.user_input import quoted
 
 _VARIABLE = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(.*)")
 _ENTRY = re.compile(r"(@\w+|[\d*?]\S*(?:\s+\S+){4})\s+(.+)")

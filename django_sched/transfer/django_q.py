@@ -12,11 +12,11 @@ from django.utils.translation import gettext as _
 
 from django_sched import schedules
 from django_sched.actions.paths import COMMAND_PREFIX
-from django_sched.states import CatchUp
+from django_sched.rules.states import CatchUp
+from django_sched.text.user_input import quoted
 from django_sched.transfer import django_q_times, tables
 from django_sched.transfer.foreign import Draft, Source
 from django_sched.transfer.tables import Row
-from django_sched.user_input import quoted
 
 CALL_COMMAND = "django.core.management.call_command"
 # The keywords that django-q takes for itself, unless `q_options` has them.

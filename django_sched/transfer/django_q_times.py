@@ -13,12 +13,12 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
 from django_sched.models.database import utcnow
+from django_sched.rules.timing import INSTANT
 from django_sched.schedules.fields import HOUR, MINUTE, MONTH
-from django_sched.timing import INSTANT
+from django_sched.text.user_input import quoted
 from django_sched.transfer.foreign import Draft
 from django_sched.transfer.spelling import spell
 from django_sched.transfer.tables import Row
-from django_sched.user_input import quoted
 
 MONTHS = {"M": 1, "BM": 2, "Q": 3, "Y": 12}
 MINUTES_A_DAY = 24 * 60

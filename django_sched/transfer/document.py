@@ -12,8 +12,8 @@ from django.db import models
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.declaring import Wait
-from django_sched.durations import format_duration
+from django_sched.editing.scheduled import Wait
+from django_sched.editing.writer import get_calendar
 from django_sched.models import Calendar, Task, unreadable
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.dependency import EDGE_FIELDS
@@ -21,11 +21,11 @@ from django_sched.models.storable import text_problem
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, faults, localized
+from django_sched.text.durations import format_duration
+from django_sched.text.user_input import quoted, tidy
 from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.storing import stored_waits
-from django_sched.user_input import quoted, tidy
-from django_sched.writer import get_calendar
 
 FORMAT = "django_sched"
 VERSION = 2

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.declaring import Wait
+from django_sched.editing.scheduled import Wait
 from django_sched.models import Task
 
 Progress = Callable[[Collection[Any]], Iterable[Any]]

@@ -12,10 +12,10 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import schedules
-from django_sched.durations import format_duration
 from django_sched.models import Task
 from django_sched.models.database import utcnow
-from django_sched.states import Overlap
+from django_sched.rules.states import Overlap
+from django_sched.text.durations import format_duration
 from django_sched.transfer.entries import Entry, Item, Outcome
 
 NAME_LENGTH = Task._meta.get_field("name").max_length or 0

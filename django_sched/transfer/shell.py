@@ -13,12 +13,12 @@ from pathlib import PurePosixPath
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from django_sched.durations import parse_duration
-from django_sched.states import Overlap
+from django_sched.rules.states import Overlap
+from django_sched.text.durations import parse_duration
+from django_sched.text.user_input import quoted
 from django_sched.transfer.foreign import Draft
 from django_sched.transfer.shell_words import Step, Word, steps
 from django_sched.transfer.wrappers import WRAPPERS, Wrapper
-from django_sched.user_input import quoted
 
 DJANGO = {"manage.py", "django-admin", "django-admin.py"}
 SETUP = {"export", "source", ".", "set", "unset", "umask", "ulimit", "echo", "date"}

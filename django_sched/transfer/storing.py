@@ -10,7 +10,8 @@ from django.db.models import F
 from django.utils.translation import gettext as _
 
 from django_sched import api
-from django_sched.declaring import Wait
+from django_sched.editing.scheduled import Wait
+from django_sched.editing.writer import Edit, find_tasks, write
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.database import alias, batched, writing
@@ -18,7 +19,6 @@ from django_sched.models.dependency import EDGE_FIELDS
 from django_sched.models.unreadable import read
 from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Item, Outcome, Progress, Waits
-from django_sched.writer import Edit, find_tasks, write
 
 
 def stored_waits() -> defaultdict[int, Waits]:

@@ -10,7 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.utils.translation import gettext as _
 
-from django_sched.user_input import quoted
+from django_sched.text.user_input import quoted
 
 Row = dict[str, Any]
 

@@ -7,9 +7,9 @@ import pytest
 from django.db import connections
 
 from django_sched import api
+from django_sched.executors.process_pool import ProcessPool
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import alias
-from django_sched.workers.process_pool import ProcessPool
 from tests.bad_rows import locked
 from tests.declaring import ALLOWED, write_jobs
 from tests.waiting import wait_for

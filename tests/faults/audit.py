@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
-from django_sched.states import RETRYABLE
+from django_sched.rules.states import RETRYABLE
 
 NO_START = ("overlap", "missed", "disabled", "prerequisite_failed", "prerequisite_missing", "wait_timeout")
 

@@ -8,9 +8,9 @@ from django.db import connections
 
 from django_sched import api, signals
 from django_sched.engine.events import Event
-from django_sched.engine.services.reporting import Reporter
 from django_sched.models import Node, Run
 from django_sched.models.database import alias, utcnow
+from django_sched.services.reporting import Reporter
 from tests.faults.conftest import on, on_servers
 from tests.faults.proxy import CLAIM, RENEWAL
 from tests.faults.site import is_running, owns

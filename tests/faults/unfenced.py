@@ -8,7 +8,7 @@ from tests.settings import *  # noqa: F403
 
 @receiver(connection_created)
 def remove_the_fence(**kwargs):
-    from django_sched.store.lease import LeaseStore
+    from django_sched.db.lease import LeaseStore
 
     LeaseStore.renew = lambda self, batch: self.keep()
     if (keep := LeaseStore.keep).__name__ == "keep":

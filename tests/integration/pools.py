@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 import psutil
 from django.db import OperationalError, connection
 
-from django_sched.workers.messages import Job, SharedLimits
-from django_sched.workers.process_pool import ProcessPool
-from django_sched.workers.shared_pool import SharedPool
+from django_sched.executors.messages import Job, SharedLimits
+from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.shared_pool import SharedPool
 from tests.waiting import wait_for
 
 _ids = itertools.count(1)

@@ -6,11 +6,12 @@ import pytest
 from django.core.mail import EmailMessage
 
 from django_sched import api, testing
+from django_sched.engine import alert_candidates as outbox
 from django_sched.engine.events import Event
-from django_sched.engine.services.alerts import emails, mailer, outbox, streaks
-from django_sched.engine.services.alerts.service import AlertService
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import DatabaseTime, alias, utcnow
+from django_sched.services.alerts import emails, mailer, streaks
+from django_sched.services.alerts.service import AlertService
 from tests.bad_rows import locked
 from tests.testapp.jobs import basic
 

@@ -9,9 +9,9 @@ from django.test.utils import CaptureQueriesContext
 from django_sched import api
 from django_sched.cli import console
 from django_sched.cli.following import unseen
+from django_sched.executors.text import Output
 from django_sched.models import Run, Task
 from django_sched.models.database import alias
-from django_sched.workers.text import Output
 from tests.commands import sched
 from tests.testapp.jobs import basic
 

@@ -7,8 +7,9 @@ import pytest
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from django_sched import api, context, testing
-from django_sched.workers.execute import execute_async
+from django_sched import api, testing
+from django_sched.executors.execute import execute_async
+from django_sched.runtime import context
 from tests.integration.pools import job
 
 START = datetime(2030, 1, 1, tzinfo=UTC)  # a Tuesday

@@ -10,7 +10,7 @@ from datetime import timedelta
 import pytest
 
 from django_sched import api, limits
-from django_sched.workers.execute import execute, execute_async
+from django_sched.executors.execute import execute, execute_async
 from tests.integration.pools import job as pool_job
 
 together = threading.Barrier(3)

@@ -7,8 +7,8 @@ from django.core.exceptions import ValidationError
 from django.db import connections
 
 from django_sched import api
-from django_sched.engine.services import copies
 from django_sched.models import Fingerprint, Hold
+from django_sched.services import copies
 from tests.commands import sched
 from tests.testapp.jobs import basic
 

@@ -13,7 +13,7 @@ from django.core import checks
 from django.db import transaction
 
 from django_sched import actions, api, testing
-from django_sched.workers.execute import execute, execute_async, runs_on_loop
+from django_sched.executors.execute import execute, execute_async, runs_on_loop
 from tests.integration.pools import job as pool_job
 
 seen = []

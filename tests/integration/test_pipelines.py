@@ -7,10 +7,10 @@ from django.core.exceptions import ValidationError
 
 from django_sched import api
 from django_sched.api import Wait
+from django_sched.db import Store
+from django_sched.db.pipelines import Pipelines
 from django_sched.engine.planner import timetable
 from django_sched.models import Run, Task
-from django_sched.store import Store
-from django_sched.store.pipelines import Pipelines
 from tests.world import JOB, START
 
 MINUTE = timedelta(minutes=1)

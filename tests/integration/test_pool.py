@@ -11,9 +11,9 @@ from django.contrib.auth.models import Group
 from django.db import connection
 
 from django_sched import limits
-from django_sched.context import current_run
+from django_sched.executors.execute import execute
 from django_sched.models import Run, Task
-from django_sched.workers.execute import execute
+from django_sched.runtime.context import current_run
 from tests.integration.pools import DrivenPool, is_gone, job
 from tests.waiting import wait_for
 

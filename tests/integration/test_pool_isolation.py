@@ -9,8 +9,8 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection
 
-from django_sched.states import SNOOZED
-from django_sched.workers import process_pool
+from django_sched.executors import process_pool
+from django_sched.rules.states import SNOOZED
 from tests.integration.pools import DrivenPool, end_session, is_gone, job
 from tests.waiting import wait_for
 

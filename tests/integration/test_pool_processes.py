@@ -13,8 +13,8 @@ import pytest
 from django.conf import settings as live_settings
 
 from django_sched import limits
-from django_sched.workers import base_pool
-from django_sched.workers.pool import BootError
+from django_sched.executors import base_pool
+from django_sched.executors.pool import BootError
 from tests.integration.pools import DrivenPool, is_gone, job
 from tests.waiting import wait_for
 

@@ -4,9 +4,9 @@ import pytest
 from django.db import connections
 
 from django_sched import api, limits
-from django_sched.engine.services import pruning
 from django_sched.models import Cursor, Run, RunKey, SetAside, Task
 from django_sched.models.database import alias, utcnow
+from django_sched.services import pruning
 from tests.bad_rows import locked, make_unreadable
 from tests.waiting import wait_for
 from tests.world import JOB, START

@@ -14,12 +14,12 @@ from django.core import checks
 from django.db import OperationalError
 
 from django_sched import api, signals
-from django_sched.engine.services.reporting import QueueService
+from django_sched.db import session
+from django_sched.db.tasks import TaskStore
 from django_sched.models import Command, Node, Run, Task
 from django_sched.models.database import utcnow, writing
 from django_sched.remote import backends, receiver
-from django_sched.store import session
-from django_sched.store.tasks import TaskStore
+from django_sched.services.reporting import QueueService
 from tests.testapp.brokers import TASKS, ListBackend
 from tests.testapp.jobs import basic, remote
 from tests.waiting import ended, wait_for

@@ -8,10 +8,10 @@ import pytest
 
 from django_sched import api, signals
 from django_sched.engine.events import Event
-from django_sched.engine.services import reporting
-from django_sched.engine.services.reporting import ConsoleHandler, Reporter, logger
+from django_sched.executors.messages import Job, Outcome
 from django_sched.models.database import utcnow
-from django_sched.workers.messages import Job, Outcome
+from django_sched.services import reporting
+from django_sched.services.reporting import ConsoleHandler, Reporter, logger
 from tests.testapp.jobs import basic
 from tests.waiting import wait_for
 

@@ -14,9 +14,9 @@ from django.test import override_settings
 from django.utils import timezone
 
 from django_sched import api
+from django_sched.executors import base_pool
+from django_sched.executors.pools import local_pools
 from django_sched.models import Run, Task
-from django_sched.workers import base_pool
-from django_sched.workers.pools import local_pools
 from tests.integration.pools import DrivenPool, DrivenSharedPool, end_session, is_gone, job
 from tests.waiting import ended, wait_for
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from django_sched import limits
-from django_sched.durations import describe_duration, format_duration, parse_duration
+from django_sched.text.durations import describe_duration, format_duration, parse_duration
 
 quick = settings(derandomize=True, deadline=None, database=None)
 

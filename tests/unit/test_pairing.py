@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from django_sched import pairing, schedules
+from django_sched import schedules
+from django_sched.rules import pairing
 
 MONDAY = datetime(2030, 1, 7, tzinfo=UTC)
 MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)

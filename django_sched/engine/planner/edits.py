@@ -5,16 +5,17 @@ from datetime import datetime
 
 from django.utils.translation import gettext as _
 
-from django_sched import conf, schedules, timing
+from django_sched import conf, schedules
+from django_sched.db.rows import Ending, RunRow, TaskRow
+from django_sched.db.tasks import Move
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.occurrences import Occurrences
 from django_sched.engine.planner.one_offs import OneOffs
 from django_sched.engine.planner.reader import Reader, Rows
 from django_sched.engine.planner.run_queue import order_to_add
-from django_sched.states import Reason, State, Trigger
-from django_sched.store.rows import Ending, RunRow, TaskRow
-from django_sched.store.tasks import Move
-from django_sched.timing import Position, SkippedRange
+from django_sched.rules import timing
+from django_sched.rules.states import Reason, State, Trigger
+from django_sched.rules.timing import Position, SkippedRange
 
 
 class Edits:

@@ -7,12 +7,12 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from django_sched import limits
+from django_sched.db import Store
+from django_sched.db.dialect import to_json
+from django_sched.db.rows import Ending, Note, RunRow
 from django_sched.engine.decisions import Decisions
-from django_sched.states import UNFINISHED, Reason, State
-from django_sched.store import Store
-from django_sched.store.dialect import to_json
-from django_sched.store.rows import Ending, Note, RunRow
-from django_sched.user_input import quoted
+from django_sched.rules.states import UNFINISHED, Reason, State
+from django_sched.text.user_input import quoted
 
 
 def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> None:

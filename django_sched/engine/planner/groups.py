@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Container, Mapping
 from datetime import datetime
 
-from django_sched.states import State
-from django_sched.store.rows import RunRow
+from django_sched.db.rows import RunRow
+from django_sched.rules.states import State
 
 
 class Groups:

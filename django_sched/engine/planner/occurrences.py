@@ -8,15 +8,15 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import limits
+from django_sched.db.pipelines import NEVER_RAN, Pipelines
+from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.policies import Admission
 from django_sched.engine.planner.run_queue import RunQueue
-from django_sched.states import Reason, State, Trigger
-from django_sched.store.pipelines import NEVER_RAN, Pipelines
-from django_sched.store.rows import Ending, RunRow, TaskRow
-from django_sched.timing import INSTANT, SkippedRange
+from django_sched.rules.states import Reason, State, Trigger
+from django_sched.rules.timing import INSTANT, SkippedRange
 
 RUNS_PER_STEP = 2_500
 PIPELINE_BACKLOG, TOTAL_BACKLOG = 5_000, 30_000

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from datetime import datetime
 
+from django_sched.db.rows import RunRow
 from django_sched.engine.planner.heap import IndexedHeap
 from django_sched.engine.planner.occurrences import Occurrences
 from django_sched.engine.planner.reader import Reader
-from django_sched.store.rows import RunRow
 
 PAGE = 500
 MOST_OF_TASK, MOST_IN_ALL = 2_000, 30_000

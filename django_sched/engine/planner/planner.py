@@ -8,6 +8,10 @@ from itertools import islice
 from django.utils.translation import gettext as _
 
 from django_sched import conf
+from django_sched.db import Store
+from django_sched.db.dialect import to_json
+from django_sched.db.pipelines import Pipelines
+from django_sched.db.rows import Ending, Phase, RunRow
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import fan_out, prerequisites
@@ -19,11 +23,7 @@ from django_sched.engine.planner.reader import Reader
 from django_sched.engine.planner.ready import FreeWorkers
 from django_sched.engine.planner.run_queue import RunQueue
 from django_sched.engine.planner.timetable import Timetable
-from django_sched.states import Reason, State
-from django_sched.store import Store
-from django_sched.store.dialect import to_json
-from django_sched.store.pipelines import Pipelines
-from django_sched.store.rows import Ending, Phase, RunRow
+from django_sched.rules.states import Reason, State
 
 # What one turn does at most, which keeps it short however much is due.
 JUDGED_PER_STEP = 500

@@ -7,9 +7,9 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from django_sched import limits
-from django_sched.states import CatchUp, Overlap, Reason, State, Trigger
-from django_sched.store.rows import Phase, RunRow, TaskRow
-from django_sched.timing import Position, SkippedRange
+from django_sched.db.rows import Phase, RunRow, TaskRow
+from django_sched.rules.states import CatchUp, Overlap, Reason, State, Trigger
+from django_sched.rules.timing import Position, SkippedRange
 
 ON_TIME = timedelta(minutes=1)
 CLOCK_SKEW = timedelta(seconds=1)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.durations import describe_duration
-from django_sched.states import UNFINISHED, OnFailure, Reason, State, Trigger
-from django_sched.store.pipelines import Input
-from django_sched.store.rows import Ending, Note, RunRow
+from django_sched.db.pipelines import Input
+from django_sched.db.rows import Ending, Note, RunRow
+from django_sched.rules.states import UNFINISHED, OnFailure, Reason, State, Trigger
+from django_sched.text.durations import describe_duration
 
 DEFAULT_WAIT = timedelta(minutes=1)
 SKIPPED_ON_PURPOSE = (Reason.SKIPPED_BY_JOB, Reason.PREREQUISITE_SKIPPED, Reason.NOTHING_FAILED)

@@ -6,13 +6,13 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
+from django_sched.db import Store
+from django_sched.db.rows import Phase, RunRow, TaskRow
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner.run_queue import RunQueue
 from django_sched.engine.planner.timetable import Timetable
-from django_sched.states import UNFINISHED, State
-from django_sched.store import Store
-from django_sched.store.rows import Phase, RunRow, TaskRow
-from django_sched.timing import CLOCK_TOLERANCE, READ_AHEAD
+from django_sched.rules.states import UNFINISHED, State
+from django_sched.rules.timing import CLOCK_TOLERANCE, READ_AHEAD
 
 TASKS_PER_TURN = 500
 RUNS_PER_TURN = 5_000

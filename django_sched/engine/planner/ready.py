@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from django_sched.db.rows import RunRow
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.groups import Groups
 from django_sched.engine.planner.heap import IndexedHeap
-from django_sched.states import Trigger
-from django_sched.store.rows import RunRow
+from django_sched.rules.states import Trigger
 
 SENT_PER_TURN = 500
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import islice
 
+from django_sched.db.rows import NO_NOTE, Note, Phase, RunRow, TaskRow
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.groups import Groups
 from django_sched.engine.planner.heap import IndexedHeap
 from django_sched.engine.planner.prerequisites import Waiting
 from django_sched.engine.planner.ready import FreeWorkers, ReadyQueue
-from django_sched.states import OnFailure, State, WaitingFor
-from django_sched.store.rows import NO_NOTE, Note, Phase, RunRow, TaskRow
+from django_sched.rules.states import OnFailure, State, WaitingFor
 
 RECHECK = timedelta(seconds=1)
 """How often a run looks again for a prerequisite's run that the scheduler has yet to make."""

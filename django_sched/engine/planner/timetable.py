@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from datetime import datetime, timedelta
 
+from django_sched.db import Store
+from django_sched.db.rows import TaskRow
+from django_sched.db.tasks import Move
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.heap import IndexedHeap
 from django_sched.engine.planner.occurrences import Occurrences
-from django_sched.states import Trigger
-from django_sched.store import Store
-from django_sched.store.rows import TaskRow
-from django_sched.store.tasks import Move
+from django_sched.rules.states import Trigger
 
 HORIZON = timedelta(seconds=5)
 LEAD = timedelta(seconds=2)

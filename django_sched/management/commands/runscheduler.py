@@ -11,12 +11,12 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 
-from django_sched import reloading
-from django_sched.engine.services.reporting import ConsoleHandler, exit_if_blocked
-from django_sched.scheduler import Scheduler
+from django_sched.api.scheduler import Scheduler
+from django_sched.cli import reloading
+from django_sched.executors import project
+from django_sched.executors.handles import LauncherHandle
+from django_sched.services.reporting import ConsoleHandler, exit_if_blocked
 from django_sched.waker import Waker
-from django_sched.workers import project
-from django_sched.workers.handles import LauncherHandle
 
 logger = logging.getLogger("django_sched")
 

@@ -4,9 +4,9 @@ import time
 from datetime import timedelta
 
 from django_sched import api
-from django_sched.engine.services.pruning import prune
 from django_sched.models import Run
 from django_sched.models.database import utcnow
+from django_sched.services.pruning import prune
 from tests.benchmarks.history import seed_history
 from tests.benchmarks.scenarios.latencies import time_instants
 from tests.benchmarks.systems.base import analyze, names

@@ -19,7 +19,7 @@ from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.utils import timezone, translation
 
-from django_sched.context import current_run
+from django_sched.runtime.context import current_run
 
 logger = logging.getLogger(__name__)
 _leak = []

@@ -15,7 +15,7 @@ from django.contrib.auth.models import Group
 from django.db import connection, transaction
 from django.utils import timezone
 
-from django_sched.context import current_run
+from django_sched.runtime.context import current_run
 from tests.testapp.jobs import isolation
 
 logger = logging.getLogger(__name__)

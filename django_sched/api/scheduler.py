@@ -1,0 +1,178 @@
+"""A scheduler: the loop, with its pools, services and publishers, in a thread of the calling process."""
+
+import atexit
+import logging
+import math
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
+from pathlib import Path
+
+from django.db import Error as DatabaseError
+from django.db import connections
+
+from django_sched import conf, tracing
+from django_sched.db import Store
+from django_sched.db.rows import RunRow
+from django_sched.db.watchdog import Watchdog
+from django_sched.engine.control import LoopControl
+from django_sched.engine.events import Event
+from django_sched.engine.loop import Loop, process_name
+from django_sched.executors.pools import local_pools
+from django_sched.remote.publisher import Publishers
+from django_sched.services import copies
+from django_sched.services.group import Services
+
+logger = logging.getLogger("django_sched")
+
+
+class Scheduler:
+    """The engine, in a thread of the calling process. `manage.py runscheduler` hosts one."""
+
+    def __init__(self, workers: int | None = None, *, ready_file: Path | None = None) -> None:
+        if workers is not None and workers < 1:
+            raise ValueError("workers must be at least 1")
+        self.workers = workers
+        self.ready_file = ready_file
+        """A file that exists while this scheduler could run jobs."""
+        self.stopped = Future[None]()
+        """Done when the scheduler has stopped. It holds the exception if it could not start."""
+        self.stopped.set_result(None)
+        self._controls: list[LoopControl] = []
+        """Of the current loop, and of earlier ones whose jobs are still running."""
+        self._lock = threading.RLock()  # a signal handler may call `stop` in the middle of `start`
+
+    def start(self) -> None:
+        """Begin scheduling, or standing by. Does nothing if that has begun."""
+        with self._lock:
+            if not self.stopped.done() and not self._controls[-1].stopping:
+                return
+            workers, control = self.workers or conf.get().workers, LoopControl()
+            self._controls = [control] if self.stopped.done() else [*self._controls, control]
+            earlier, self.stopped = self.stopped, Future()
+            self.stopped.set_running_or_notify_cancel()
+            arguments = (workers, control, earlier, self.stopped)
+            threading.Thread(target=self._run, args=arguments, name="django_sched", daemon=True).start()
+
+    def stop(self, *, interrupt: bool = False) -> Future[None]:
+        """End scheduling. The future is done when the runs in flight have ended; `interrupt` stops them."""
+        grace = conf.get().shutdown_grace
+        with self._lock:
+            for control in self._controls:
+                control.stop(0 if interrupt else math.inf if grace is None else grace.total_seconds())
+            return self.stopped
+
+    @tracing.untraced()
+    def _run(self, workers: int, control: LoopControl, earlier: Future[None], stopped: Future[None]) -> None:
+        def finish() -> None:
+            wait([self.stop()])
+
+        atexit.register(finish)
+        try:
+            _Process(workers, control, self.ready_file).run()
+            wait([earlier])
+        except BaseException as error:
+            stopped.set_exception(error)
+        else:
+            stopped.set_result(None)
+        finally:
+            atexit.unregister(finish)
+            control.waker.close()
+
+
+class _Process:
+    """One life of a scheduler, from its start until its last job has ended."""
+
+    def __init__(self, workers: int, control: LoopControl, ready_file: Path | None) -> None:
+        self.name, self.workers, self.control = process_name(), workers, control
+        control.may_lead = None
+        control.before_planning = copies.hold_if_copy  # a dump may be restored under a running scheduler
+        self.pools = local_pools(workers, control.waker.wake)
+        self.loop = Loop(Store(self.name), self.pools, control, self._committed)
+        self.services = Services(self.name, control.permit)
+        self.publishers = Publishers(control.waker.wake)
+        self._ready_file, self._is_ready = ready_file, False
+        self._role = ""
+        self._unstored_since = math.inf
+
+    def run(self) -> None:
+        with closing(Watchdog()) as watchdog:
+            try:
+                self.services.start()
+                self.publishers.start()
+                for pool in self.pools.values():
+                    pool.start()
+                while not self._has_finished():
+                    self.loop.step(watchdog)
+                    self.loop.refused |= self.publishers.take_refused()
+                    if self.loop.trouble:
+                        self.services.database_failed()
+                    self._show_ready(self._could_run_jobs())
+            finally:
+                self._show_ready(False)
+                self._close(watchdog)
+
+    def _committed(self, events: list[Event], sent: list[RunRow]) -> None:
+        leading = self.loop.leading
+        held = leading and not self.loop.planner
+        self.publishers.send([(run.task.executor, run.id) for run in sent], leading=bool(self.loop.planner))
+        role = "scheduling" if leading else "stopping" if self.control.stopping else "standing by"
+        role = "on hold" if held else role
+        if role != self._role and (self.control.may_lead is not None or self.control.stopping):
+            self._role = role
+            if role == "stopping":
+                logger.info("Stopping. Jobs still running: %d.", len(self.loop.runner.executing))
+            else:
+                logger.info(
+                    "Scheduler %s is ready: %s, with up to %d workers.", self.name, role, self.workers
+                )
+        self.services.committed(events, leading=leading, held=held)
+        if self.loop.heartbeat.has_peer:
+            self.loop.heartbeat.has_peer = False
+            self.services.peer_seen()
+
+    def _could_run_jobs(self) -> bool:
+        """Whether it has reached the database, loaded its jobs and can start workers, and is not stopping."""
+        has_started = self.control.may_lead is not None and self.services.is_sound
+        return has_started and not (self.control.stopping or self.loop.runner.problem)
+
+    def _show_ready(self, is_ready: bool) -> None:
+        if self._ready_file and is_ready != self._is_ready:
+            self._is_ready = is_ready
+            try:
+                if is_ready:
+                    self._ready_file.touch()
+                else:
+                    self._ready_file.unlink(missing_ok=True)
+            except OSError as error:
+                logger.error("The ready file cannot be changed: %s", error)
+
+    def _has_finished(self) -> bool:
+        if not self.control.stopping:
+            return False
+        loop, now = self.loop, time.monotonic()
+        if now >= self.control.interrupt_at:
+            loop.runner.interrupt()
+        if loop.runner.is_idle:
+            return not loop.leading or bool(loop.trouble)
+        # Outcomes that cannot be stored are given up at last. Another scheduler ends their runs as lost.
+        if loop.trouble:
+            since = self.control.interrupt_at
+        else:
+            since = self._unstored_since = (
+                math.inf if loop.runner.executing else min(self._unstored_since, now)
+            )
+        return now - since > (conf.get().kill_grace + conf.get().lease).total_seconds()
+
+    def _close(self, watchdog: Watchdog) -> None:
+        self.publishers.stop()
+        for pool in self.pools.values():
+            pool.close()
+        if self.loop.session.is_connected:
+            with suppress(DatabaseError), watchdog.watching():
+                self.loop.leave()
+        self.loop.session.close()
+        connections.close_all()
+        logger.info("Scheduler %s has stopped.", self.name)
+        self.services.stop()

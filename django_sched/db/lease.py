@@ -1,0 +1,72 @@
+"""The right to schedule, and the heartbeat. Both go by the database's clock."""
+
+from typing import Any
+
+from django.db.models import Q
+
+from django_sched import conf
+from django_sched.db.batch import WriteBatch
+from django_sched.db.sql import Sql
+from django_sched.models import Lease, Node
+from django_sched.models.database import DatabaseTime, utcnow
+
+RENEW = "UPDATE {lease} SET expires = {now} + %s WHERE name = %s AND holder = %s"
+AHEAD_SECONDS = 30
+"""A lease that lasts this much longer than it could was written by a clock that has been set back since."""
+
+
+class LeaseStore:
+    def __init__(self, sql: Sql, owner: str) -> None:
+        self.sql, self.owner = sql, owner
+        self.seconds = conf.get().lease.total_seconds()
+        self.started_at = utcnow()
+
+    def renew(self, batch: WriteBatch) -> None:
+        """The fence: the batch fails unless we hold the lease, and nobody can take it until the commit."""
+        batch.update_one("renew", RENEW, [self.seconds, Lease.SCHEDULER, self.owner])
+
+    def keep(self) -> bool:
+        """Renew the lease, and return whether we still held it."""
+        return self.sql.execute(RENEW, [self.seconds, Lease.SCHEDULER, self.owner]) == 1
+
+    def acquire(self) -> bool:
+        """Take the lease if it is ours, has expired, or was written by a clock that was ahead."""
+        now = DatabaseTime()
+        vacant = Q(holder=self.owner) | Q(expires__lt=now) | Q(expires__gt=now + self.seconds + AHEAD_SECONDS)
+        lease = Lease.objects.filter(name=Lease.SCHEDULER)
+        # Read first, so that a standby does not wait for the row that the leader locks in every turn.
+        if lease.exclude(vacant).exists():
+            return False
+        if not lease.exists():
+            Lease.objects.bulk_create([Lease(name=Lease.SCHEDULER)], ignore_conflicts=True)
+        if not lease.select_for_update(skip_locked=self.sql.can_skip_locked).values_list("pk"):
+            return False  # its holder is in the middle of a turn
+        return bool(lease.filter(vacant).update(holder=self.owner, expires=now + self.seconds))
+
+    def release(self) -> None:
+        Lease.objects.filter(name=Lease.SCHEDULER, holder=self.owner).update(holder="", expires=0)
+
+    def beat(self, **status: Any) -> None:
+        """Say that this process is alive. `status` has fields of `Node`."""
+        own = "SELECT id FROM {node} WHERE id = %s"
+        # If someone has locked the row, the beat is left out, and jobs go on.
+        if self.sql.column(own + " FOR UPDATE SKIP LOCKED" * self.sql.can_skip_locked, [self.owner]):
+            columns = ", ".join(f"{name} = %s" for name in status)
+            statement = f"UPDATE {{node}} SET seen = {{now}}, {columns} WHERE id = %s"
+            self.sql.execute(statement, [*status.values(), self.owner])
+        elif not self.sql.column(own, [self.owner]):
+            Node.objects.create(id=self.owner, started_at=self.started_at, seen=DatabaseTime(), **status)
+
+    def peers(self) -> list[Any]:
+        """The other live schedulers. Also mends heartbeats that were written by a clock that was ahead."""
+        nodes = self.sql.select(
+            """SELECT id, remote, stopping, problem, seen - {now} AS ahead FROM {node}
+            WHERE id <> %s AND seen > {now} - %s""",
+            [self.owner, self.seconds],
+        )
+        if ahead := [node.id for node in nodes if node.ahead > self.seconds]:
+            Node.objects.filter(pk__in=ahead).update(seen=DatabaseTime())
+        return [node for node in nodes if not node.remote]
+
+    def leave(self) -> None:
+        self.sql.execute("DELETE FROM {node} WHERE id = %s", [self.owner])

@@ -1,0 +1,175 @@
+"""The engine's view of its rows. Model instances would cost more than a quick job."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import NamedTuple
+
+from django_sched import schedules
+from django_sched.db.dialect import to_json
+from django_sched.rules.states import UNFINISHED, State, Trigger
+from django_sched.rules.timing import Position, SkippedRange, Timing
+
+
+class TaskRow(NamedTuple):
+    id: int
+    name: str
+    action: str
+    args: str
+    """JSON text. Only the worker decodes it, so a bad value fails one run."""
+    kwargs: str
+    timeout: timedelta | None
+    on_timeout: str
+    overlap: str
+    catch_up: str
+    catch_up_window: timedelta | None
+    retry_delay: timedelta
+    priority: int
+    group: str
+    jitter: timedelta | None
+    executor: str
+    is_after: bool
+    has_prerequisites: bool
+    has_dependents: bool
+    source: int | None
+    """The prerequisite over whose result it fans out."""
+    is_source: bool
+    timing: Timing
+    position: Position | None
+    """As stored in its cursor, which a new task lacks."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it is a `once` task that has completed."""
+        return bool(self.position and self.position.done)
+
+    @property
+    def runs_once(self) -> bool:
+        return self.timing.once or schedules.kind_of(self.timing.schedule) == "at"
+
+    def at(self, position: Position) -> "TaskRow":
+        """The same task with another position."""
+        return TaskRow(*self[:-1], position)  # several times faster than _replace()
+
+
+class Edge(NamedTuple):
+    task_id: int
+    prerequisite_id: int
+    delay: timedelta | None
+    on_failure: str
+    needs: str
+
+
+class RunSummary(NamedTuple):
+    """What a dependent needs to know of a prerequisite's run."""
+
+    id: int
+    task_id: int
+    scheduled_for: datetime
+    attempt: int
+    state: str
+    reason: str
+    by_hand: bool
+    covers_until: datetime | None
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether it has failed, or still can."""
+        return self.state in (State.FAILED, *UNFINISHED)
+
+
+class Phase(Enum):
+    """How far the planner has brought an unfinished run."""
+
+    QUEUED = auto()
+    """Behind an earlier run of its task."""
+    EARLY = auto()
+    """Before `due_at`."""
+    WAITING = auto()
+    """For its prerequisites."""
+    FANNED_OUT = auto()
+    """A step of a fan-out, which waits for its parts."""
+    READY = auto()
+    """Lacks only a worker, or room in its group."""
+    STARTED = auto()
+    """Running, or sent to a remote executor."""
+
+
+class Note(NamedTuple):
+    """Why a run waits, or what caused its end. These are columns of `Run`."""
+
+    waiting_for: str = ""
+    waiting_until: datetime | None = None
+    cause_task_id: int | None = None
+    cause_run_id: int | None = None
+
+
+NO_NOTE = Note()
+
+
+@dataclass(slots=True, eq=False)
+class RunRow:
+    task: TaskRow
+    scheduled_for: datetime
+    trigger: str = Trigger.SCHEDULE.value
+    due_at: datetime | None = None
+    attempt: int = 1
+    state: str = State.PENDING.value
+    by_hand: bool = False
+    ignore_prerequisites: bool = False
+    sent: bool = False
+    id: int = 0
+    """Zero until it is stored."""
+    used: str | None = None
+    """The ids of the prerequisites' runs that count, as JSON."""
+    note: Note = NO_NOTE
+    skipped: SkippedRange | None = None
+    key: str = ""
+    own_kwargs: str | None = None
+    parts: int | None = None
+    repeats_parts: bool = False
+    part: int | None = None
+    item: str | None = None
+    retries_used: int = 0
+    snoozes: int = 0
+    # The planner's own:
+    phase: Phase = Phase.QUEUED
+    waiting_since: datetime | None = None
+
+    @property
+    def step(self) -> tuple[int, datetime, str]:
+        """What a step of a fan-out and its parts have in common."""
+        return (
+            self.task.id,
+            self.scheduled_for,
+            self.key if self.part is None else self.key.rpartition("[")[0],
+        )
+
+    @property
+    def is_last_if_completed(self) -> bool:
+        """Whether its success makes its `once` task done."""
+        return self.task.timing.once and not self.key
+
+    def arguments(self) -> tuple[str, str]:
+        """The `args` and `kwargs` to call the job with, as JSON."""
+        args, kwargs = self.task.args, self.task.kwargs
+        if self.part is not None or self.own_kwargs:
+            with suppress(TypeError, ValueError):  # the worker says what is wrong with the task's
+                if self.part is not None:
+                    args = to_json([json.loads(self.item or "null")] + json.loads(args))  # noqa: RUF005
+                if self.own_kwargs:
+                    kwargs = to_json(json.loads(kwargs) | json.loads(self.own_kwargs))
+        return args, kwargs
+
+
+class Ending(NamedTuple):
+    """The end of a run for which no job has reported an outcome."""
+
+    run: RunRow
+    state: str
+    reason: str
+    error: str
+    cause: RunRow | Note = NO_NOTE
+    """A run if that may not have an id yet."""

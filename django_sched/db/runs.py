@@ -1,0 +1,354 @@
+"""Runs. Every write is conditional, so a run only moves forward, whoever else is writing."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from django_sched.db.batch import WriteBatch
+from django_sched.db.dialect import Update, Values, duration, instant
+from django_sched.db.rows import NO_NOTE, Ending, Note, RunRow, RunSummary, TaskRow
+from django_sched.db.sql import Sql
+from django_sched.models import Run
+from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
+
+# These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
+PENDING = "t.started_at IS NULL AND t.finished_at IS NULL"
+RUNNING_HERE = "t.owner = %s AND t.finished_at IS NULL"
+MAY_START = f"""{PENDING} AND (SELECT enabled OR t.by_hand FROM {{task}} WHERE id = t.task_id)
+    AND NOT EXISTS (SELECT 1 FROM {{hold}})"""
+NOT_YET_ADMITTED = f"""state = 'pending' AND "trigger" = '{Trigger.ONE_OFF}' AND due_at IS NULL"""
+# An ended run whose state someone has set back would match no write, so it is not read.
+UNFINISHED = "finished_at IS NULL AND (state = 'running' OR state = 'pending' AND started_at IS NULL)"
+
+CLEAR_NOTE = "waiting_for = '', waiting_until = NULL, cause_task_id = NULL, cause_run_id = NULL"
+START = f"state = 'running', owner = %s, started_at = %s, {CLEAR_NOTE}"
+CALL = ("id", "used", "args", "kwargs")
+CLAIM = Update("claim", Run, CALL, START, MAY_START)
+SEND = Update("send", Run, ("id", "used"), f"sent_at = %s, {CLEAR_NOTE}", MAY_START)
+UNSEND = Update("unsend", Run, ("id",), "sent_at = NULL", PENDING)
+UNCLAIM = Update("unclaim", Run, ("id",), "state = 'pending', owner = '', started_at = NULL", RUNNING_HERE)
+SNOOZE = Update(
+    "snooze",
+    Run,
+    ("id", "due_at", "snoozes", "output"),
+    "state = 'pending', owner = '', started_at = NULL, sent_at = NULL, waiting_for = 'time'",
+    RUNNING_HERE,
+)
+FAN_OUT = Update("fan_out", Run, ("id", "used", "parts"), "waiting_for = 'parts'", PENDING)
+ADMIT = Update("admit", Run, ("id", "due_at"), where=PENDING)
+NOTE = Update("note", Run, ("id", "used", *Note._fields), where=PENDING)
+OUTCOME = (
+    "id",
+    "state",
+    "reason",
+    "started_at",
+    "finished_at",
+    "duration",
+    "error",
+    "result",
+    "output",
+    "trace",
+)
+RECORD = Update("record", Run, OUTCOME, where=RUNNING_HERE)
+ENDING = ("id", "state", "reason", "error", "used", *Note._fields)
+END_PENDING = Update("end_pending", Run, ENDING, "finished_at = %s", PENDING)
+END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished_at IS NULL")
+AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
+SHOW = Update("show", Run, ("id", "output", "progress_done", "progress_total"), where=RUNNING_HERE)
+
+NEW = ("task_id", "scheduled_for", "key", "attempt", "trigger", "state", "due_at")
+UNUSUAL = (
+    "by_hand",
+    "ignore_prerequisites",
+    "covers",
+    "covers_until",
+    "retries_used",
+    "own_kwargs",
+    "part",
+    "item",
+    "used",
+)
+SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigger", attempt, state,
+    UTC(due_at) AS due_at, by_hand, ignore_prerequisites, sent_at IS NOT NULL AS sent, used,
+    "key", own_kwargs, parts, repeats_parts, part, item, retries_used, snoozes,
+    waiting_for, UTC(waiting_until) AS waiting_until, cause_task_id, cause_run_id FROM {run}"""
+SELECT_SUMMARY = """SELECT r.id, r.task_id, UTC(r.scheduled_for) AS scheduled_for, r.attempt, r.state,
+    r.reason, r.by_hand, UTC(r.covers_until) AS covers_until FROM {run} r"""
+NEWEST_FIRST = "x.scheduled_for DESC, x.attempt DESC"
+
+
+class RunStore:
+    def __init__(self, sql: Sql, owner: str) -> None:
+        self.sql, self.owner = sql, owner
+
+    # Reading unfinished runs.
+
+    def read(self, run_ids: Iterable[int], tasks: Mapping[int, TaskRow]) -> list[RunRow]:
+        """Those of these runs that are unfinished, and belong to these tasks."""
+        rows = self.sql.select(f"{SELECT_RUN} WHERE id IN ({{ids}}) AND {UNFINISHED}", ids=run_ids)
+        return [_run_row(row, tasks[row.task_id]) for row in rows if row.task_id in tasks]
+
+    def unfinished(self, tasks: Mapping[int, TaskRow], until: datetime) -> list[RunRow]:
+        """These tasks' running runs, and their pending ones that are scheduled by `until`."""
+        where = f"WHERE task_id IN ({{ids}}) AND {UNFINISHED}"
+        rows = self.sql.select(f"{SELECT_RUN} {where} AND state = 'running'", ids=tasks)
+        pending = f"state = 'pending' AND scheduled_for <= %s AND NOT ({NOT_YET_ADMITTED})"
+        rows += self.sql.select(f"{SELECT_RUN} {where} AND {pending}", [until], tasks)
+        return [_run_row(row, tasks[row.task_id]) for row in {row.id: row for row in rows}.values()]
+
+    def count_unfinished(self, until: datetime) -> list[Any]:
+        """`task_id`, `runs` and `started` for each task of which `unfinished` would return runs."""
+        return self.sql.select(
+            f"""SELECT task_id, COUNT(*) AS runs, COUNT(COALESCE(started_at, sent_at)) AS started FROM {{run}}
+            WHERE (state = 'running' OR state = 'pending' AND scheduled_for <= %s) AND {UNFINISHED}
+                AND NOT ({NOT_YET_ADMITTED})
+            GROUP BY task_id""",
+            [until],
+        )
+
+    def tasks_with_one_offs(self, after: datetime | None, until: datetime) -> list[int]:
+        """The tasks that have one-off runs in this period, which the scheduler has not taken up."""
+        select = f"SELECT DISTINCT task_id FROM {{run}} WHERE {NOT_YET_ADMITTED} AND scheduled_for <= %s"
+        if after:
+            return self.sql.column(f"{select} AND scheduled_for > %s", [until, after])
+        return self.sql.column(select, [until])
+
+    def one_offs(self, tasks: Mapping[int, TaskRow], until: datetime, most: int) -> list[RunRow]:
+        """The earliest of those runs."""
+        rows = self.sql.select(
+            f"""{SELECT_RUN} WHERE task_id IN ({{ids}}) AND {NOT_YET_ADMITTED} AND {UNFINISHED}
+            AND scheduled_for <= %s ORDER BY {{run}}.scheduled_for LIMIT %s""",
+            [until, most],
+            tasks,
+        )
+        return [_run_row(row, tasks[row.task_id]) for row in rows]
+
+    def status(self, run_ids: Iterable[int]) -> dict[int, Any]:
+        """`task_id`, `state`, `reason`, `owner` and `cancel_requested` of those of these runs that exist."""
+        statement = (
+            "SELECT id, task_id, state, reason, owner, cancel_requested FROM {run} WHERE id IN ({ids})"
+        )
+        return {row.id: row for row in self.sql.select(statement, ids=run_ids)}
+
+    def running_here(self) -> list[int]:
+        return self.sql.column(
+            "SELECT id FROM {run} WHERE state = 'running' AND finished_at IS NULL AND owner = %s",
+            [self.owner],
+        )
+
+    def abandoned(self, silence: float) -> list[int]:
+        """The running runs whose owner has had no heartbeat for this many seconds."""
+        return self.sql.column(
+            """SELECT id FROM {run} WHERE state = 'running' AND finished_at IS NULL AND owner <> %s
+            AND owner NOT IN (SELECT id FROM {node} WHERE seen > {now} - %s)""",
+            [self.owner, silence],
+        )
+
+    def retry_delays(self, run_ids: Iterable[int]) -> dict[int, timedelta]:
+        """Their task's `retry_delay`, for those of these ended runs that are owed a retry."""
+        reasons = ", ".join(f"'{reason}'" for reason in RETRYABLE)
+        rows = self.sql.select(
+            f"""SELECT r.id, t.retry_delay FROM {{run}} r JOIN {{task}} t ON t.id = r.task_id
+            WHERE r.id IN ({{ids}}) AND r.reason IN ({reasons})
+                AND NOT r.cancel_requested AND r.retries_used < t.retries""",
+            ids=run_ids,
+        )
+        return {row.id: duration(row.retry_delay) or timedelta(0) for row in rows}
+
+    # Reading history, for dependents.
+
+    def between(self, task_ids: Iterable[int], start: datetime, end: datetime | None) -> list[RunSummary]:
+        """These tasks' occurrences that are scheduled from `start` until just before `end`, oldest first."""
+        rows = self.sql.select(
+            f"""{SELECT_SUMMARY} WHERE task_id IN ({{ids}}) AND "key" = '' AND r.scheduled_for >= %s
+            {"AND r.scheduled_for < %s" if end else ""} ORDER BY r.scheduled_for, attempt""",
+            [start, end] if end else [start],
+            task_ids,
+        )
+        return [_summary(row) for row in rows]
+
+    def is_manual_time(self, at: datetime) -> bool:
+        """Whether a person started a run at this instant. The runs that followed it have its time too."""
+        statement = """SELECT id FROM {run} WHERE scheduled_for = %s AND "trigger" = %s LIMIT 1"""
+        return bool(self.sql.column(statement, [at, Trigger.MANUAL.value]))
+
+    def with_key(self, task_ids: Iterable[int], at: datetime, key: str) -> dict[int, RunSummary]:
+        """Each task's last attempt at the run with this time and key."""
+        rows = self.sql.select(
+            f"""{SELECT_SUMMARY} WHERE task_id IN ({{ids}}) AND r.scheduled_for = %s AND "key" = %s
+            ORDER BY attempt""",
+            [at, key],
+            task_ids,
+        )
+        return {row.task_id: _summary(row) for row in rows}
+
+    def of_step(self, step: RunRow) -> list[Any]:
+        """Every attempt at this step of a fan-out and at its parts, the earlier attempts first."""
+        rows = self.sql.select(
+            """SELECT id, "key", part, attempt, state, reason, used FROM {run}
+            WHERE task_id = %s AND scheduled_for = %s ORDER BY attempt""",
+            [step.task.id, step.scheduled_for],
+        )
+        return [
+            row for row in rows if row.key == (step.key if row.part is None else f"{step.key}[{row.part}]")
+        ]
+
+    def source_of(self, step: RunRow) -> tuple[int, Any] | None:
+        """The id and the result of the run that this step fans out over."""
+        runs = Run.objects.filter(task=step.task.source or 0).only(
+            "task", "scheduled_for", "key", "parts", "result"
+        )
+        if step.used:
+            source = runs.filter(pk__in=json.loads(step.used)).first()
+        else:  # it was started without its prerequisites
+            source = runs.filter(key="", state=State.COMPLETED).order_by("-scheduled_for", "-attempt").first()
+        if source and source.parts is not None:
+            return source.pk, list(source.part_runs().values_list("result", flat=True))
+        return (source.pk, source.result) if source else None
+
+    def latest(self, task_ids: Iterable[int], until: datetime) -> dict[int, RunSummary]:
+        """Each task's latest occurrence by this time. A manual run that was turned away is none."""
+        where = """x.scheduled_for <= %s AND NOT (x.reason = 'overlap' AND x."trigger" = 'manual')"""
+        return self._one_each(task_ids, where, NEWEST_FIRST, until)
+
+    def latest_unskipped(self, task_ids: Iterable[int], until: datetime) -> dict[int, RunSummary]:
+        """Each task's latest occurrence that was passed on to its followers."""
+        where = "x.scheduled_for <= %s AND x.reason <> 'overlap' AND x.covers_until IS NULL"
+        return self._one_each(task_ids, where, NEWEST_FIRST, until)
+
+    def latest_success(self, task_ids: Iterable[int]) -> dict[int, RunSummary]:
+        return self._one_each(task_ids, "x.reason = '' AND x.finished_at IS NOT NULL", NEWEST_FIRST)
+
+    def first(self, task_ids: Iterable[int]) -> dict[int, RunSummary]:
+        return self._one_each(task_ids, "TRUE", "x.scheduled_for, x.attempt DESC")
+
+    def _one_each(
+        self, task_ids: Iterable[int], where: str, order: str, *params: Any
+    ) -> dict[int, RunSummary]:
+        rows = self.sql.select(
+            f"""{SELECT_SUMMARY} JOIN {{task}} t ON r.id = (
+                SELECT id FROM {{run}} x WHERE x.task_id = t.id AND x."key" = '' AND {where}
+                ORDER BY {order} LIMIT 1)
+            WHERE t.id IN ({{ids}})""",
+            params,
+            task_ids,
+        )
+        return {row.task_id: _summary(row) for row in rows}
+
+    # Writing.
+
+    def add(self, runs: list[RunRow]) -> None:
+        """Store new runs as pending, and give them ids. One that exists already keeps the id zero."""
+        usual: list[RunRow] = []
+        unusual: list[RunRow] = []
+        for run in runs:
+            is_unusual = run.by_hand or run.ignore_prerequisites or run.skipped or run.retries_used
+            (unusual if is_unusual else usual).append(run)
+        ids = self.sql.insert(Run, NEW + UNUSUAL, [(*_new(run), *_unusual(run)) for run in unusual], key=4)
+        ids += self.sql.insert(Run, NEW, [_new(run) for run in usual], key=4)
+        for run, run_id in zip(unusual + usual, ids, strict=True):
+            run.id = run_id or 0
+
+    def admit(self, batch: WriteBatch, runs: list[RunRow]) -> None:
+        batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
+
+    def note(self, runs: list[RunRow]) -> None:
+        self.sql.update(NOTE, [(run.id, run.used, *run.note) for run in runs])
+
+    def claim(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> None:
+        batch.update(CLAIM, [(run.id, run.used, *run.arguments()) for run in runs], self.owner, now)
+
+    def mark_sent(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> None:
+        batch.update(SEND, [(run.id, run.used) for run in runs], now)
+
+    def snooze(self, batch: WriteBatch, rows: list[Values]) -> None:
+        """Make runs of this process pending again. Each row is (id, due at, snoozes, output)."""
+        batch.update(SNOOZE, rows, self.owner)
+
+    def fan_out(self, batch: WriteBatch, steps: list[RunRow]) -> None:
+        batch.update(FAN_OUT, [(run.id, run.used, run.parts) for run in steps])
+
+    def unsend(self, batch: WriteBatch, runs: list[RunRow]) -> None:
+        batch.update(UNSEND, [(run.id,) for run in runs])
+
+    def unclaim(self, run_ids: Iterable[int]) -> None:
+        self.sql.update(UNCLAIM, [(run_id,) for run_id in run_ids], self.owner)
+
+    def request_cancel(self, run_id: int, by: str, cause: RunRow) -> None:
+        Run.objects.filter(pk=run_id, finished_at=None, cancel_requested=False).update(
+            cancel_requested=True, cancelled_by=by, cause_task_id=cause.task.id, cause_run_id=cause.id
+        )
+
+    def record(self, batch: WriteBatch, rows: list[Values]) -> None:
+        """End runs of this process. Each row has the values of `OUTCOME`."""
+        batch.update(RECORD, rows, self.owner)
+
+    def end(self, batch: WriteBatch, endings: list[Ending], now: datetime) -> None:
+        pending: list[Values] = []
+        running: list[Values] = []
+        for run, state, reason, error, cause in endings:
+            note = cause if isinstance(cause, Note) else Note("", None, cause.task.id, cause.id or None)
+            (running if reason == Reason.LOST else pending).append(
+                (run.id, state, reason, error, run.used, *note)
+            )
+        batch.update(END_PENDING, pending, now)
+        batch.update(END_RUNNING, running, now)
+
+    def amend(self, rows: list[Values]) -> None:
+        """Add what is known to ended runs, without changing how they ended."""
+        self.sql.update(AMEND, rows, self.owner)
+
+    def show(self, snapshots: Collection[Values]) -> None:
+        self.sql.update(SHOW, list(snapshots), self.owner)
+
+    def take_back_future(self, task: TaskRow, now: datetime) -> None:
+        """Remove the occurrences after `now` that were skipped or have not started, to be made again."""
+        made = Run.objects.filter(task=task.id, trigger__in=[Trigger.SCHEDULE, Trigger.CATCH_UP], attempt=1)
+        made.filter(scheduled_for__gt=now, started_at=None, key="", parts=None, snoozes=0).delete()
+        for pk, first in made.filter(covers_until__gt=now).values_list("pk", "scheduled_for"):
+            size, [last] = task.timing.parse().span(first, now)
+            made.filter(pk=pk).update(covers=size, covers_until=last)
+
+
+def _new(run: RunRow) -> Values:
+    return run.task.id, run.scheduled_for, run.key, run.attempt, run.trigger, State.PENDING.value, run.due_at
+
+
+def _unusual(run: RunRow) -> Values:
+    covers = (run.skipped.size, run.skipped.last) if run.skipped else (1, None)
+    own = run.retries_used, run.own_kwargs, run.part, run.item, run.used
+    return run.by_hand, run.ignore_prerequisites, *covers, *own
+
+
+def _run_row(row: Any, task: TaskRow) -> RunRow:
+    note = NO_NOTE
+    if row.waiting_for:
+        note = Note(row.waiting_for, instant(row.waiting_until), row.cause_task_id, row.cause_run_id)
+    return RunRow(
+        task,
+        instant(row.scheduled_for),
+        row.trigger,
+        due_at=instant(row.due_at),
+        attempt=int(row.attempt),
+        state=row.state,
+        by_hand=bool(row.by_hand),
+        ignore_prerequisites=bool(row.ignore_prerequisites),
+        sent=bool(row.sent),
+        id=row.id,
+        used=row.used,
+        note=note,
+        key=row.key,
+        own_kwargs=row.own_kwargs,
+        parts=row.parts,
+        repeats_parts=bool(row.repeats_parts),
+        part=row.part,
+        item=row.item,
+        retries_used=row.retries_used,
+        snoozes=row.snoozes,
+    )
+
+
+def _summary(row: Any) -> RunSummary:
+    at, covers_until = instant(row.scheduled_for), instant(row.covers_until)
+    return RunSummary(row.id, row.task_id, at, row.attempt, row.state, row.reason, row.by_hand, covers_until)

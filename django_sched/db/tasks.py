@@ -1,0 +1,215 @@
+"""Tasks, their cursors and edges, and the commands that say they changed."""
+
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.conf import settings
+
+from django_sched import conf, schedules
+from django_sched.db.dialect import Update, Values, duration, instant
+from django_sched.db.rows import Edge, TaskRow
+from django_sched.db.sql import Sql
+from django_sched.models import Command, Cursor, Run, SetAside
+from django_sched.models.task import default_overlap
+from django_sched.models.unreadable import read
+from django_sched.rules.timing import Position, Timing
+
+CURSOR = ("task_id", *Timing._fields, "next_at", "last_at", "problem")
+# Neither writes `done`, because any process that ran the task may be setting it now.
+MOVE_CURSOR = Update("move", Cursor, ("task_id", "next_at", "last_at"))
+RESET_CURSOR = Update("reset", Cursor, CURSOR)
+MARK_DONE = Update("mark_done", Cursor, ("task_id",), "done = TRUE", "once")
+
+FIRING = "enabled AND NOT done"
+ZONE = "COALESCE(NULLIF(t.timezone, ''), %s)"
+EDITED = f"""(t.schedule <> c.schedule OR {ZONE} <> c.timezone
+    OR t.enabled <> c.enabled OR t.once <> c.once OR t.restarted_at <> c.restarted_at
+    OR t.closures <> c.closures
+    OR t.starts_at <> c.starts_at OR (t.starts_at IS NULL) <> (c.starts_at IS NULL)
+    OR t.ends_at <> c.ends_at OR (t.ends_at IS NULL) <> (c.ends_at IS NULL))"""
+
+
+class Move(NamedTuple):
+    """A task as it is stored, and the position that its cursor is to have."""
+
+    task: TaskRow
+    position: Position
+
+
+class TaskStore:
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+
+    def read(self, task_ids: Iterable[int]) -> dict[int, TaskRow]:
+        rows = self.sql.select(
+            f"""SELECT t.id, t.name, t.action, t.args, t.kwargs, t.timeout, t.on_timeout, t.overlap,
+                t.catch_up, t.catch_up_window, t.priority, t."group", t.jitter, t.executor, t.retry_delay,
+                t.schedule, {ZONE} AS timezone, t.enabled, t.once, UTC(t.starts_at) AS starts_at,
+                UTC(t.ends_at) AS ends_at, UTC(t.restarted_at) AS restarted_at, t.closures,
+                UTC(c.next_at) AS next_at, UTC(c.last_at) AS last_at, c.done, c.problem, {EDITED} AS edited,
+                (SELECT MAX(CASE WHEN for_each THEN prerequisite_id ELSE 0 END) FROM {{dependency}}
+                    WHERE task_id = t.id) AS source,
+                (SELECT MAX(CASE WHEN for_each THEN 1 ELSE 0 END) FROM {{dependency}}
+                    WHERE prerequisite_id = t.id) AS is_source
+            FROM {{task}} t LEFT JOIN {{cursor}} c ON c.task_id = t.id AND c.task_id IN ({{ids}})
+            WHERE t.id IN ({{ids}})""",
+            [settings.TIME_ZONE] * 2,
+            task_ids,
+        )
+        applied = self.sql.select(
+            """SELECT task_id, schedule, timezone, enabled, once, UTC(starts_at) AS starts_at,
+                UTC(ends_at) AS ends_at, UTC(restarted_at) AS restarted_at, closures
+            FROM {cursor} WHERE task_id IN ({ids})""",
+            ids=[row.id for row in rows if row.edited],
+        )
+        earlier = {row.task_id: _timing(row) for row in applied}
+        return {row.id: _task_row(row, earlier.get(row.id)) for row in rows}
+
+    def names(self, task_ids: Iterable[int]) -> dict[int, str]:
+        return dict(self.sql.select("SELECT id, name FROM {task} WHERE id IN ({ids})", ids=task_ids))
+
+    def overdue(self, now: datetime) -> list[int]:
+        """The tasks that should have fired by now. Their times are not read, since one may be unreadable."""
+        return self.sql.column(f"SELECT task_id FROM {{cursor}} WHERE {FIRING} AND next_at <= %s", [now])
+
+    def due(self, after: datetime, until: datetime) -> list[tuple[int, datetime]]:
+        """(task id, time) for the tasks that fire in this period."""
+        select = f"SELECT task_id, UTC(next_at) AS next_at FROM {{cursor}} WHERE {FIRING}"
+        rows = self.sql.select(f"{select} AND next_at > %s AND next_at <= %s", [after, until])
+        return [(row.task_id, instant(row.next_at)) for row in rows]
+
+    def id_range(self) -> tuple[int, int]:
+        [row] = self.sql.select(
+            "SELECT (SELECT MIN(id) FROM {task}) AS low, (SELECT MAX(id) FROM {task}) AS high"
+        )
+        return row.low or 0, row.high or 0
+
+    def edited(self, low: int, high: int) -> list[int]:
+        """The tasks in this range of ids whose timing is not what their cursor was computed from."""
+        return self.sql.column(
+            f"""SELECT t.id FROM {{task}} t LEFT JOIN {{cursor}} c
+                ON c.task_id = t.id AND c.task_id BETWEEN %s AND %s
+            WHERE t.id BETWEEN %s AND %s AND (c.task_id IS NULL OR {EDITED})""",
+            [low, high, low, high, settings.TIME_ZONE],
+        )
+
+    def doubtful(self, ahead_of: datetime) -> list[int]:
+        """The tasks whose cursors have a problem, or were written by a clock that had passed this time."""
+        statement = "SELECT task_id FROM {cursor} WHERE problem <> '' OR last_at > %s OR restarted_at > %s"
+        return self.sql.column(statement, [ahead_of, ahead_of])
+
+    def move(self, moves: list[Move]) -> None:
+        new: list[Values] = []
+        reset: list[Values] = []
+        moved: list[Values] = []
+        reopened = []
+        for task, (timing, next_at, last_at, done, problem) in moves:
+            old = task.position
+            if old and old.timing == timing and old.problem == problem:
+                moved.append((task.id, next_at, last_at))
+            elif old:
+                reset.append((task.id, *timing, next_at, last_at, problem))
+            else:
+                new.append((task.id, *timing, next_at, last_at, problem, done))
+            if old and old.done and not done:
+                reopened.append(task.id)
+        self.sql.insert(Cursor, (*CURSOR, "done"), new, key=1)
+        self.sql.update(RESET_CURSOR, reset)
+        self.sql.update(MOVE_CURSOR, moved)
+        self.sql.execute("UPDATE {cursor} SET done = FALSE WHERE task_id IN ({ids})", ids=reopened)
+
+    def mark_done(self, task_ids: list[int]) -> None:
+        self.sql.update(MARK_DONE, [(task_id,) for task_id in task_ids])
+
+    def clear_up(self, task_ids: list[int]) -> None:
+        """Remove what is left of tasks that were deleted with raw SQL, or while a turn was adding to them."""
+        cursors = "SELECT task_id FROM {cursor} WHERE task_id IN ({ids})"
+        runs = "SELECT id FROM {run} WHERE task_id IN ({ids}) AND finished_at IS NULL"
+        self.sql.delete(Cursor, self.sql.column(cursors, ids=task_ids))
+        self.sql.delete(Run, self.sql.column(runs, ids=task_ids))
+
+    def edges_into(self, task_ids: Iterable[int]) -> list[Edge]:
+        rows = self.sql.select(
+            """SELECT task_id, prerequisite_id, delay, on_failure, needs FROM {dependency}
+            WHERE task_id IN ({ids}) ORDER BY id""",
+            ids=task_ids,
+        )
+        return [Edge(r.task_id, r.prerequisite_id, duration(r.delay), r.on_failure, r.needs) for r in rows]
+
+    def dependents(self, task_ids: Iterable[int], kind: str) -> list[tuple[int, int]]:
+        """(task id, prerequisite id) for the direct dependents that have this kind of schedule."""
+        rows = self.sql.select(
+            """SELECT d.task_id, d.prerequisite_id, t.schedule FROM {dependency} d
+            JOIN {task} t ON t.id = d.task_id WHERE d.prerequisite_id IN ({ids}) ORDER BY d.task_id""",
+            ids=task_ids,
+        )
+        return [(r.task_id, r.prerequisite_id) for r in rows if schedules.kind_of(r.schedule) == kind]
+
+    def is_held(self) -> bool:
+        return bool(self.sql.column("SELECT id FROM {hold}"))
+
+    def has_commands(self) -> bool:
+        return bool(self.sql.column("SELECT id FROM {command} LIMIT 1"))
+
+    def take_commands(self, most: int) -> list[Any]:
+        """Remove and return the oldest commands. They are deleted by id, because they commit out of order."""
+        rows = self.sql.select("SELECT id, task_id, run_id FROM {command} ORDER BY id LIMIT %s", [most])
+        self.sql.delete(Command, [row.id for row in rows])
+        return rows
+
+    def set_aside(self) -> dict[int, SetAside]:
+        return {row.pk: row for row in read(SetAside.objects.all())}
+
+    def replace_set_aside(self, task_ids: Collection[int], rows: Mapping[int, SetAside]) -> None:
+        """Make the stored rows of these tasks agree with `rows`."""
+        self.sql.delete(SetAside, task_ids)
+        SetAside.objects.bulk_create([rows[pk] for pk in task_ids if pk in rows], batch_size=500)
+
+
+def _timing(row: Any) -> Timing:
+    return Timing(
+        row.schedule,
+        row.timezone,
+        bool(row.enabled),
+        bool(row.once),
+        instant(row.starts_at),
+        instant(row.ends_at),
+        instant(row.restarted_at),
+        row.closures,
+    )
+
+
+def _task_row(row: Any, earlier: Timing | None) -> TaskRow:
+    """`earlier` is the timing that the cursor was computed from, if the task has been edited since."""
+    timing, position = _timing(row), None
+    if row.done is not None:
+        position = Position(
+            earlier or timing, instant(row.next_at), instant(row.last_at), bool(row.done), row.problem
+        )
+    if type(row.priority) is not int:  # SQLite stores anything
+        raise ValueError(f"The priority {row.priority!r} is not a whole number.")
+    return TaskRow(
+        id=row.id,
+        name=row.name,
+        action=row.action,
+        args=row.args,
+        kwargs=row.kwargs,
+        timeout=duration(row.timeout),
+        on_timeout=row.on_timeout,
+        overlap=row.overlap or default_overlap(timing.schedule),
+        catch_up=row.catch_up,
+        catch_up_window=duration(row.catch_up_window),
+        retry_delay=duration(row.retry_delay) or timedelta(0),
+        priority=row.priority,
+        group=row.group,
+        jitter=duration(row.jitter),
+        executor=row.executor or conf.LOCAL_EXECUTOR,
+        is_after=schedules.is_after(timing.schedule),
+        has_prerequisites=row.source is not None,
+        has_dependents=row.is_source is not None,
+        source=row.source or None,
+        is_source=bool(row.is_source),
+        timing=timing,
+        position=position,
+    )

@@ -1,0 +1,1 @@
+"""Validating and writing tasks, for every way in."""

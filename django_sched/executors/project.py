@@ -1,0 +1,145 @@
+"""Set Django up in a fresh interpreter as it is set up in the scheduler.
+
+Importing the settings again is not enough: a test runner, for one, changes the database's name and the
+email backend afterwards. So whatever differs from the settings module is carried over.
+"""
+
+import logging
+import os
+import pickle
+import runpy
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import django
+from django.conf import ENVIRONMENT_VARIABLE, UserSettingsHolder, global_settings, settings
+from django.core.exceptions import ValidationError
+from django.core.management import BaseCommand, get_commands
+from django.db import connections
+
+from django_sched import actions, conf
+from django_sched.executors import cleanup, wire
+from django_sched.runtime import middleware
+
+logger = logging.getLogger("django_sched")
+
+
+class SetUpDone(BaseException):
+    """Ends the script that `load` runs, once it has reached `runscheduler`."""
+
+
+_loading = False
+
+
+def describe(script: str | None = None) -> bytes:
+    """What `load` needs. `script` is the `manage.py` that set this process up, if one did."""
+    holder = current = vars(settings)["_wrapped"]
+    while isinstance(holder, UserSettingsHolder):  # from override_settings() or settings.configure()
+        holder = holder.default_settings
+    module_name = getattr(holder, "SETTINGS_MODULE", None)
+    module = sys.modules.get(module_name or "")
+    changed = {}
+    for name in dir(current):
+        if name.isupper() and name not in ("SETTINGS_MODULE", "DATABASES"):
+            value = getattr(current, name)
+            if name == "SCHED" or value is not getattr(module, name, getattr(global_settings, name, ...)):
+                changed[name] = value
+    values = _pickle_each(changed)
+    for name in changed.keys() - values.keys():
+        logger.warning("Workers will not see the setting %s, because it cannot be pickled.", name)
+    # What cannot be pickled here, such as a connection pool's callbacks, comes from the settings module.
+    databases = {alias: _pickle_each(config) for alias, config in connections.settings.items()}
+    configurations = getattr(sys.modules.get("configurations.importer"), "installed", False)
+    return pickle.dumps((os.getcwd(), sys.argv, script, configurations, module_name, values, databases))
+
+
+def store(description: bytes) -> int:
+    """A descriptor for `load`. Settings hold secrets, so they stay out of command lines."""
+    descriptor = wire.scratch_file()
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(description)
+    return descriptor
+
+
+def load(descriptor: int) -> None:
+    description = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+    os.close(descriptor)
+    directory, sys.argv, script, configurations, module_name, values, databases = pickle.loads(description)
+    os.chdir(directory)
+    if script:
+        _run_set_up(script)
+    elif configurations:  # django-configurations reads the settings module through an import hook
+        import_module("configurations.importer").install()
+    if module_name:
+        os.environ[ENVIRONMENT_VARIABLE] = module_name
+    elif not settings.configured:
+        settings.configure()
+    for alias, config in databases.items():
+        settings.DATABASES.setdefault(alias, {}).update(_unpickle_each(config))
+    for name, value in _unpickle_each(values).items():
+        setattr(settings, name, value)
+    if not script:
+        django.setup()
+
+
+def _run_set_up(script: str) -> None:
+    global _loading
+    _loading = True
+    with suppress(SetUpDone):
+        runpy.run_path(script, run_name="__main__")
+    _loading = False
+
+
+def stop_if_loading() -> None:
+    """Keep `runscheduler` from starting in a process that runs `manage.py` only for its set-up."""
+    if _loading:
+        raise SetUpDone
+
+
+def preload() -> None:
+    """Import what jobs will need, and close every connection that this opened."""
+    modules = []
+    for name in actions.job_modules():
+        with suppress(Exception, SystemExit):  # the runs that need this module will report it
+            modules.append(import_module(name))
+    # A command is imported afresh for each run, even if a job module has imported it.
+    actions.resolve.cache_clear()
+    for name, app in get_commands().items():
+        if app != "django_sched":
+            sys.modules.pop(f"{app}.management.commands.{name}", None)
+    BaseCommand().create_parser("", "").parse_args([])  # compiles the patterns that every command needs
+    for module in modules:
+        for member, value in list(vars(module).items()):
+            if type(value) is FunctionType and value.__module__ == module.__name__:
+                with suppress(ValidationError):
+                    actions.resolve(f"{module.__name__}.{member}")  # or each worker's first job waits for it
+    for path in conf.get().middleware:
+        with suppress(ValidationError):  # likewise
+            middleware.load(path)
+    import_module("django_sched.db.details")  # what `current_run()` reads through
+    for alias in connections:
+        with suppress(Exception):  # likewise
+            connections[alias]  # imports the driver
+    cleanup.before_forks()
+
+
+def _pickle_each(values: Mapping[str, Any]) -> dict[str, bytes]:
+    pickled = {}
+    for name, value in values.items():
+        with suppress(Exception):
+            pickled[name] = pickle.dumps(value)
+    return pickled
+
+
+def _unpickle_each(pickled: Mapping[str, bytes]) -> dict[str, Any]:
+    values = {}
+    for name, data in pickled.items():
+        try:
+            values[name] = pickle.loads(data)
+        except Exception as error:
+            logger.warning("Workers will not see the setting %s: %s", name, error)
+    return values

@@ -1,0 +1,1 @@
+"""The rules, as pure functions. Nothing here reads the database or the clock."""

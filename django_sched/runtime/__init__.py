@@ -1,0 +1,1 @@
+"""What surrounds a job while it runs: the current run, middleware, and the ways to end early."""

@@ -1,0 +1,165 @@
+"""What a job can learn about, and say about, the run that it is part of."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, Token, copy_context
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from django.db import InterfaceError, OperationalError, connections
+
+from django_sched.runtime.transactions import job_connections
+
+if TYPE_CHECKING:
+    from django_sched.db.details import RunDetails
+    from django_sched.models import Run, Task
+
+T = TypeVar("T")
+ProgressReport = Callable[[int, int | None], None]
+
+MISSING = "missing"
+
+
+class Interval(NamedTuple):
+    """The period that a run stands for."""
+
+    start: datetime | None
+    end: datetime
+
+
+class Prerequisite(NamedTuple):
+    """How a prerequisite's run ended. The state is `MISSING` if there is no such run."""
+
+    state: str = "completed"
+    reason: str = ""
+    result: Any = None
+    error: str = ""
+
+
+@dataclass
+class CurrentRun:
+    """Inside `with`, this is what `current_run()` returns. Each property makes its queries once."""
+
+    id: int
+    task_id: int
+    task_name: str
+    scheduled_for: datetime
+    attempt: int
+    on_progress: ProgressReport | None = field(default=None, repr=False)
+    key: str = ""
+    snoozes: int = 0
+    has_inputs: bool = field(default=False, repr=False)
+    is_callback: bool = False
+    shared: bool = field(default=False, repr=False)
+    """Whether other runs use this process at the same time."""
+    kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
+    trace: str = field(default="", repr=False)
+    """The W3C `traceparent` of the run's span, which is stored with the run."""
+    _token: "Token[CurrentRun]" = field(init=False, repr=False, compare=False)
+
+    @cached_property
+    def task(self) -> "Task":
+        return self.read(lambda details: details.task())
+
+    @cached_property
+    def row(self) -> "Run":
+        """The stored run."""
+        return self.read(lambda details: details.run())
+
+    @cached_property
+    def part(self) -> int | None:
+        """In a fan-out, the position of this run's item in the list."""
+        return self.row.part if self.key else None
+
+    @cached_property
+    def interval(self) -> Interval:
+        """From the task's previous fire time to this one."""
+        return Interval(*self.read(lambda details: details.interval()))
+
+    @cached_property
+    def last_success(self) -> datetime | None:
+        """When the task's latest completed occurrence before this one was due."""
+        return self.read(lambda details: details.last_success())
+
+    @cached_property
+    def prerequisites(self) -> dict[str, Prerequisite]:
+        """How each prerequisite ended, by task name."""
+        endings = self.read(lambda details: details.prerequisites())
+        return {name: Prerequisite(*ending or [MISSING]) for name, ending in endings.items()}
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        """What the prerequisites' runs returned, by task name."""
+        return {name: each.result for name, each in self.prerequisites.items() if each.state != MISSING}
+
+    def progress(self, done: int, total: int | None = None) -> None:
+        """Say how far the job has got. Cheap enough to call for every item."""
+        if self.on_progress:
+            self.on_progress(_count(done), None if total is None else _count(total))
+
+    def read(self, query: "Callable[[RunDetails], T]") -> T:
+        """Make a query, in another thread if this one has an event loop, where Django would refuse it."""
+        # Imported late, because jobs import this module before the models can be loaded.
+        details = import_module("django_sched.db.details").RunDetails(
+            self.id, self.task_id, self.scheduled_for
+        )
+        if not _in_event_loop():
+            return query(details)
+        context = copy_context()  # so that it is traced as the caller is
+        context.run(job_connections.set, None)  # this connection is not the job's to close
+        in_context = partial(context.run, query, details)
+        if self.shared:
+            return _shared_thread.submit(_reconnecting, in_context).result()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(in_context).result()
+            finally:
+                thread.submit(connections.close_all)
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        if not self.shared:
+            _whole_process.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _current.reset(self._token)
+        if not self.shared:
+            _whole_process.pop()
+
+
+_current: ContextVar[CurrentRun] = ContextVar("django_sched.run")
+# For the threads that a job starts, which do not inherit a context variable.
+_whole_process: list[CurrentRun] = []
+# The runs on a shared event loop read through this thread, so they need only one connection.
+_shared_thread = ThreadPoolExecutor(1, "django_sched-queries")
+
+
+def current_run() -> CurrentRun | None:
+    """The run that this code is part of, or None outside a job."""
+    return _current.get(None) or next(reversed(_whole_process), None)
+
+
+def _count(value: int) -> int:
+    return min(max(int(value), 0), 2**63 - 1)
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _reconnecting(read: Callable[[], T]) -> T:
+    """Call `read` again if the server has closed the connection since its last use."""
+    try:
+        return read()
+    except (InterfaceError, OperationalError):
+        connections.close_all()
+        return read()

@@ -1,0 +1,153 @@
+"""Works out from the rows where each task's streak of trouble starts and ends."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.utils.translation import gettext as _
+
+from django_sched.models import Alert, AlertCandidate, Run, Task
+from django_sched.models.database import batched, utcnow
+from django_sched.models.latest import NEWEST_FIRST, own_runs, so_far
+from django_sched.models.locks import brief_waits
+from django_sched.rules.states import UNFINISHED, Reason, State
+from django_sched.services.isolation import isolating
+
+SKIPS = 3
+"""How many occurrences one run must hold up to count as stuck."""
+ERROR_CHARACTERS = 4_000
+BATCH = 500
+CLOCK_SKEW = timedelta(minutes=1)
+"""A time further ahead than this was written under a wrong clock."""
+LOOK_BACK = timedelta(days=1)
+"""How long before a failure a success may have been scheduled, for a routine check to find it."""
+
+
+def update(succeeded: Collection[int] = (), *, check_all: bool = False) -> dict[int, Exception]:
+    """Turn the outbox into alerts, and end the streaks of tasks that have recovered.
+
+    `succeeded` names tasks to check for recovery. Returns the tasks whose rows could not be read or written.
+    """
+    errors: dict[int, Exception] = {}
+    troubled = set(AlertCandidate.objects.values_list("task_id", flat=True).distinct())
+    for ids in batched(sorted(troubled), BATCH):
+        errors |= isolating(_record_trouble, ids)
+    if succeeded or troubled or check_all:
+        ongoing = set(Alert.objects.filter(ongoing=True).values_list("task", flat=True)) - errors.keys()
+        hinted = ongoing.intersection(succeeded)
+        for ids in batched(hinted, BATCH):
+            errors |= isolating(lambda ids: _record_recovery(ids, whole_history=True), ids)
+        for ids in batched((ongoing if check_all else ongoing & troubled) - hinted, BATCH):
+            errors |= isolating(_record_recovery, ids)
+    return errors
+
+
+def _record_trouble(task_ids: list[int]) -> None:
+    candidates = AlertCandidate.objects.filter(task_id__in=task_ids).order_by("pk")
+    while True:
+        with brief_waits():  # the row locks keep two schedulers from taking the same runs
+            run_ids = list(candidates.select_for_update().values_list("pk", flat=True)[:BATCH])
+            tasks = Task.objects.filter(pk__in=task_ids)
+            addressed = tasks if settings.ADMINS else tasks.exclude(alert_emails="")
+            runs = Run.objects.filter(pk__in=run_ids, task__in=list(addressed.values_list("pk", flat=True)))
+            Alert.objects.bulk_create([*_failed(runs), *_stuck(runs)])
+            AlertCandidate.objects.filter(pk__in=run_ids).delete()
+        if len(run_ids) < BATCH:
+            return
+
+
+def _failed(runs: QuerySet[Run]) -> Iterator[Alert]:
+    """Extend or end the streaks of these runs' tasks. Yields at most one new alert for each task."""
+    failures = defaultdict[int, list[tuple[datetime, int]]](list)
+    for run in _final_failures(runs):
+        failures[run.task].append((run.finished_at, run.id))
+    extended, ended = [], []
+    streaks = _streaks(list(failures)).filter(kind=Alert.Kind.FAILED)
+    first_success = Subquery(_successes().order_by("finished_at").values("finished_at")[:1])
+    for pk, task_id, failed_at, success in streaks.values_list("pk", "task", "failed_at", first_success):
+        theirs = failures.pop(task_id)
+        if later := [failure for failure in theirs if success and failure[0] >= success]:
+            ended.append(pk)
+            failures[task_id] = later
+        else:
+            extended.append(Alert(pk=pk, failed_at=max(failed_at, theirs[-1][0])))
+    Alert.objects.bulk_update(extended, ["failed_at"])
+    Alert.objects.filter(pk__in=ended).update(ongoing=None)
+    first = Run.objects.filter(pk__in=[theirs[0][1] for theirs in failures.values()])
+    for run_id, task_id, reason, error in first.values_list("pk", "task", "reason", "error"):
+        text = _("Run %(id)d failed (%(reason)s).") % {"id": run_id, "reason": reason}
+        text = f"{text} {_shortened(error.strip())}"
+        yield Alert(task_id=task_id, kind=Alert.Kind.FAILED, text=text, failed_at=failures[task_id][-1][0])
+
+
+def _final_failures(runs: QuerySet[Run]) -> list[Any]:
+    """Those of these runs that failed and have no retry, oldest first. A retry is stored with its failure."""
+    columns = ("task", "scheduled_for", "key", "attempt")
+    oldest_first = runs.filter(state=State.FAILED, part=None).order_by("finished_at", "pk")
+    failed = list(oldest_first.values_list(*columns, "finished_at", "id", named=True))
+    # No subquery: for each run, PostgreSQL may read all the runs of its instant.
+    near = {f"{name}__in": {getattr(run, name) for run in failed} for name in ("task", "scheduled_for")}
+    retries = Run.objects.filter(**near, attempt__gt=1).order_by("attempt").values_list(*columns)
+    last = {(task_id, at, key): attempt for task_id, at, key, attempt in retries}
+    return [run for run in failed if run.attempt >= last.get((run.task, run.scheduled_for, run.key), 1)]
+
+
+def _stuck(runs: QuerySet[Run]) -> Iterator[Alert]:
+    """Yields an alert for each of these runs' tasks that has just become stuck."""
+    if not (task_ids := set(runs.filter(reason=Reason.OVERLAP).values_list("task", flat=True))):
+        return
+    streaks = _streaks(task_ids).filter(kind=Alert.Kind.STUCK)
+    _end(streaks.filter(Exists(_successes())))
+    task_ids -= set(streaks.values_list("task", flat=True))
+    skips = Run.objects.filter(
+        task=OuterRef("task"), scheduled_for__gt=OuterRef("scheduled_for"), reason=Reason.OVERLAP
+    )
+    enough = Subquery(so_far(skips).values("pk")[SKIPS - 1 : SKIPS])
+    blockers = so_far(Run.objects.filter(task__in=task_ids, state__in=UNFINISHED, key="")).alias(skip=enough)
+    newest_first = blockers.filter(skip__isnull=False).order_by("-scheduled_for")
+    oldest = {row[0]: row for row in newest_first.values_list("task", "pk", "scheduled_for", "started_at")}
+    text = _("At least %(skips)d occurrences were skipped, because run %(id)d, due at %(at)s, has not ended.")
+    for task_id, run_id, at, started_at in oldest.values():
+        details = {"skips": SKIPS, "id": run_id, "at": at.isoformat(" ", "seconds")}
+        yield Alert(
+            task_id=task_id, kind=Alert.Kind.STUCK, text=text % details, failed_at=started_at or utcnow()
+        )
+
+
+def _record_recovery(task_ids: list[int], *, whole_history: bool = False) -> None:
+    with brief_waits():
+        recovered = _streaks(task_ids).filter(Exists(_successes(whole_history=whole_history)))
+        # A failure that is still in the outbox may be later than the success.
+        _end(recovered.exclude(task__in=AlertCandidate.objects.values("task_id")))
+
+
+def _end(streaks: QuerySet[Alert]) -> None:
+    Alert.objects.filter(pk__in=list(streaks.values_list("pk", flat=True))).update(ongoing=None)
+
+
+def _streaks(task_ids: Collection[int]) -> QuerySet[Alert]:
+    """The tasks' ongoing alerts. A `failed_at` that is missing, or lies in the future, is corrected first."""
+    streaks, now = Alert.objects.filter(task__in=task_ids, ongoing=True), utcnow()
+    trouble = Run.objects.filter(Q(state=State.FAILED) | Q(reason=Reason.OVERLAP), task=OuterRef("task"))
+    latest = Subquery(own_runs(trouble).order_by(*NEWEST_FIRST).values("finished_at")[:1])
+    for pk, at in streaks.filter(failed_at=None).values_list("pk", latest):
+        Alert.objects.filter(pk=pk).update(failed_at=at or now)
+    ahead = streaks.filter(failed_at__gt=now + CLOCK_SKEW).values_list("pk", flat=True)
+    Alert.objects.filter(pk__in=list(ahead)).update(failed_at=now)
+    return streaks
+
+
+def _successes(*, whole_history: bool = False) -> QuerySet[Run]:
+    """A subquery for the runs that completed after an alert's latest failure. Parts do not count."""
+    # Not by `state`, whose index would tempt the database to walk other tasks' runs.
+    runs = Run.objects.filter(task=OuterRef("task"), reason="", finished_at__gt=OuterRef("failed_at"))
+    runs = own_runs(runs).filter(finished_at__lte=utcnow() + CLOCK_SKEW)
+    return runs if whole_history else runs.filter(scheduled_for__gte=OuterRef("failed_at") - LOOK_BACK)
+
+
+def _shortened(error: str) -> str:
+    half = ERROR_CHARACTERS // 2
+    return error if len(error) <= ERROR_CHARACTERS else f"{error[:half]}\n[...]\n{error[-half:]}"

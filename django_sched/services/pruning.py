@@ -1,0 +1,188 @@
+"""Deletes old history, in small batches and in a thread of its own, so that no job is late for it."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.db import connections
+from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet, Subquery
+
+from django_sched import conf
+from django_sched.models import Alert, Cursor, Node, Run, RunKey, SetAside, Task
+from django_sched.models.database import DatabaseTime, batched, utcnow
+from django_sched.models.locks import brief_waits
+from django_sched.services.base import Service
+from django_sched.services.isolation import isolating
+from django_sched.services.retention import Candidate, unneeded
+
+logger = logging.getLogger("django_sched")
+
+BATCH = 500
+INTERVAL = timedelta(minutes=10)
+FIRST_AFTER = 2
+SILENT_NODE = timedelta(hours=1)
+PASSES_UNTIL_TRUSTED = 6
+"""A reading of the clock is trusted once this many later passes have not read an earlier time."""
+WITNESSES = 3
+"""How many runs, well apart in time, must bear out the clock until then."""
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Pruner(Service):
+    """Prunes while this scheduler leads, by a time that a clock which is briefly ahead cannot move."""
+
+    failure = "Pruning failed, and will be tried again."
+    stop_timeout = 1.0
+
+    def __init__(self) -> None:
+        super().__init__("pruner")
+        self.leading = False
+        self._next_pass = time.monotonic() + FIRST_AFTER
+        self._readings = deque[datetime](maxlen=PASSES_UNTIL_TRUSTED + 1)
+        self._resumed = 0.0
+
+    def should_log(self, error: Exception) -> bool:
+        return True
+
+    def step(self) -> float | None:
+        if not self.leading or self.stopping.is_set():
+            return None
+        if time.monotonic() >= self._next_pass:
+            interval, self._resumed = min(INTERVAL, conf.get().keep_runs or INTERVAL), time.monotonic()
+            readings = [*self._readings, utcnow()][-PASSES_UNTIL_TRUSTED - 1 :]
+            now = trusted_time(readings, interval * PASSES_UNTIL_TRUSTED)
+            logger.debug("Pruned %d runs.", prune(now, self._rest))
+            self._readings.append(readings[-1])
+            self._next_pass = time.monotonic() + interval.total_seconds()
+        return self._next_pass - time.monotonic()
+
+    def _rest(self) -> bool:
+        """Leave the database and the interpreter to the loop three quarters of the time."""
+        stopping = self.stopping.wait(min(3 * (time.monotonic() - self._resumed), 1))
+        self._resumed = time.monotonic()
+        return not stopping
+
+
+def trusted_time(readings: list[datetime], margin: timedelta) -> datetime:
+    """A time that has surely come, given what the clock read at the latest passes, this one last.
+
+    A scheduler that has just started goes by the history instead. It steps back from run to run, by at least
+    `margin` each time, and so past whatever was written while a clock was briefly ahead.
+    """
+    if len(readings) > PASSES_UNTIL_TRUSTED:
+        return min(readings)
+    at = readings[-1]
+    for _ in range(WITNESSES):
+        earlier = Run.objects.filter(scheduled_for__range=(EPOCH, at - margin), finished_at__lte=at - margin)
+        at = earlier.aggregate(at=Max("scheduled_for"))["at"] or at
+    return at
+
+
+def prune(now: datetime, go_on: Callable[[], bool] = lambda: True) -> int:
+    """Make one pass over all history, asking `go_on` after each batch. Returns how many runs it deleted."""
+    deleted, stopped = 0, False
+
+    def prune_tasks(task_ids: list[int]) -> None:
+        nonlocal deleted, stopped
+        for candidates in _candidates(task_ids, now):
+            if stopped:
+                return
+            for runs in _with_parts(unneeded(candidates, now)):
+                deleted += _delete(runs)
+                if stopped := not go_on():
+                    return
+
+    _delete(Node.objects.filter(seen__lt=DatabaseTime() - SILENT_NODE.total_seconds()))
+    for model in (Alert, Cursor, SetAside):
+        _delete(model.objects.filter(~Exists(Task.objects.filter(pk=OuterRef("task")))))
+    _delete(RunKey.spent(now))
+    for task_ids in batched(_tasks_with_runs(), BATCH):
+        for task_id, error in isolating(prune_tasks, task_ids).items():
+            logger.warning("The history of task %d cannot be pruned: %s", task_id, str(error).strip())
+        if stopped:
+            break
+    return deleted
+
+
+def _tasks_with_runs() -> Iterator[int]:
+    """Their ids in order, deleted tasks included. Only MySQL can do DISTINCT without reading every run."""
+    ids = Run.objects.order_by("task_id").values_list("task", flat=True)
+    if connections[ids.db].vendor == "mysql":  # for the subquery below, it would read them for each task
+        yield from ids.distinct()
+        return
+    following = Subquery(ids.filter(task__gt=OuterRef("pk"))[:1])
+    task_id, next_ids = ids.first(), dict[int, int | None]()
+    while task_id is not None:
+        yield task_id
+        if task_id not in next_ids:
+            tasks = Task.objects.filter(pk__gte=task_id).order_by("pk")
+            next_ids = dict(tasks.values_list("pk", following)[:BATCH])
+        task_id = next_ids[task_id] if task_id in next_ids else ids.filter(task__gt=task_id).first()
+
+
+def _delete(rows: QuerySet[Any]) -> int:
+    """Delete the rows that nobody has locked. Returns their number."""
+    deleted = 0
+
+    def delete(ids: list[Any]) -> None:
+        nonlocal deleted
+        with brief_waits():
+            free = rows.filter(pk__in=ids).select_for_update(skip_locked=True).values_list("pk", flat=True)
+            deleted += rows.model.objects.filter(pk__in=list(free)).only("pk").delete()[0]
+
+    for ids in batched(rows.values_list("pk", flat=True), BATCH):
+        if errors := isolating(delete, ids):
+            error = str(next(iter(errors.values()))).strip()
+            logger.warning("%d rows of %s cannot be pruned: %s", len(errors), rows.model.__name__, error)
+    return deleted
+
+
+def _candidates(task_ids: list[int], now: datetime) -> Iterator[list[Candidate]]:
+    """The runs that are too old, too many or without a task. Parts are left to go with their step."""
+    ended, settings = Run.objects.filter(finished_at__isnull=False, part=None), conf.get()
+    if settings.keep_runs:
+        cutoff = now - settings.keep_runs
+        old = ended.filter(scheduled_for__lt=cutoff, finished_at__lt=cutoff)
+        yield from _in_batches(old.filter(task__in=task_ids))
+    for task_id in set(task_ids) - set(Task.objects.filter(pk__in=task_ids).values_list("pk", flat=True)):
+        yield from _in_batches(ended.filter(task=task_id))
+    if cap := settings.keep_runs_per_task:
+        sizes = Run.objects.filter(task__in=task_ids, scheduled_for__lte=now).values_list("task")
+        for task_id, _size in sizes.annotate(size=Count("*")).filter(size__gt=cap):
+            # Runs that ended under a clock that was ahead must not push out the real ones.
+            counted = ended.filter(task=task_id, scheduled_for__lte=now, finished_at__lte=now)
+            for (oldest_kept,) in counted.order_by("-scheduled_for").values_list("scheduled_for")[
+                cap - 1 : cap
+            ]:
+                yield from _in_batches(counted.filter(scheduled_for__lt=oldest_kept))
+    yield []  # so that the caller rests even when there is nothing to delete
+
+
+def _in_batches(runs: QuerySet[Run]) -> Iterator[list[Candidate]]:
+    page = ordered = runs.order_by("task_id", "scheduled_for", "key", "attempt").values_list(
+        "pk", "task", "scheduled_for", "key"
+    )
+    while batch := list(page[:BATCH]):
+        yield [row[:3] for row in batch]
+        _, task_id, at, key = batch[-1]
+        later = Q(task__gt=task_id) | Q(scheduled_for__gt=at) | Q(scheduled_for=at, key__gt=key)
+        page = ordered.filter(later, task__gte=task_id)
+
+
+def _with_parts(run_ids: list[int]) -> Iterator[QuerySet[Run]]:
+    """Batches to delete: the steps' parts, then the runs. A step stays whole while any attempt at it does."""
+    doomed = set(run_ids)
+    steps = Run.objects.filter(pk__in=run_ids, parts__isnull=False)
+    for task_id, at, key in set(steps.values_list("task", "scheduled_for", "key")):
+        same_time = Run.objects.filter(task=task_id, scheduled_for=at)
+        attempts = set(same_time.filter(key=key).values_list("pk", flat=True))
+        if attempts <= doomed:
+            parts = same_time.filter(part__isnull=False).only("key", "part")
+            for ids in batched([part.pk for part in parts if part.step_key == key], BATCH):
+                yield Run.objects.filter(pk__in=ids)
+        else:
+            doomed -= attempts
+    yield Run.objects.filter(pk__in=doomed)
