@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from django_sched.models.task import Task
 
 T = TypeVar("T")
+R = TypeVar("R")
 M = TypeVar("M", bound=models.Model)
 
 
@@ -76,6 +77,27 @@ def batched(items: Iterable[T], size: int = 5_000) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def in_halves(
+    items: list[T], work: Callable[[list[T]], R | Exception], catch: tuple[type[Exception], ...] = ()
+) -> Iterator[tuple[list[T], R | Exception]]:
+    """Call `work` with all the items. If it fails, call it with each half, down to the items at fault.
+
+    `work` fails by returning an exception, or by raising one of `catch`. If it refuses 3, the items
+    [1, 2, 3, 4] yield ([1, 2], result), ([3], exception) and ([4], result).
+    """
+    if not items:
+        return
+    try:
+        result = work(items)
+    except catch as error:
+        result = error
+    if isinstance(result, Exception) and (half := len(items) // 2):
+        yield from in_halves(items[:half], work, catch)
+        yield from in_halves(items[half:], work, catch)
+    else:
+        yield items, result
 
 
 class DatabaseTime(models.Func):

@@ -7,7 +7,7 @@ from django.db import DataError, models
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
-from django_sched.models.database import batched
+from django_sched.models.database import batched, in_halves
 
 # Drivers and Django's converters raise these after the query has succeeded, so the transaction is intact.
 UNREADABLE = (DataError, ValueError, TypeError, OverflowError, AttributeError)
@@ -51,15 +51,13 @@ def _read(rows: QuerySet[M]) -> list[M]:
 
 def read_columns(rows: QuerySet[Any], ids: list[int], *columns: str) -> Iterator[tuple[int, Any]]:
     """Each id, with a tuple of its values or else the exception that reading them raises."""
+
+    def select(pks: list[int]) -> list[tuple[int, Any]]:
+        return [(pk, tuple(values)) for pk, *values in rows.filter(pk__in=pks).values_list("pk", *columns)]
+
     for batch in batched(ids):
-        try:
-            yield from [(row[0], row[1:]) for row in rows.filter(pk__in=batch).values_list("pk", *columns)]
-        except UNREADABLE as error:
-            if middle := len(batch) // 2:
-                yield from read_columns(rows, batch[:middle], *columns)
-                yield from read_columns(rows, batch[middle:], *columns)
-            else:
-                yield batch[0], error
+        for pks, found in in_halves(batch, select, UNREADABLE):
+            yield from [(pks[0], found)] if isinstance(found, Exception) else found
 
 
 def without_text_in_numbers(row: M) -> M:
