@@ -15,9 +15,9 @@ from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from django_sched.admin.display import Links
 from django_sched.admin.posting import View, atomic_post
 from django_sched.models import Node, Run, Task
+from django_sched.templatetags.display import Links
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

@@ -13,7 +13,6 @@ from django.utils.formats import get_format
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_sched.admin.display import local
 from django_sched.admin.editable import EditableAdmin, MergingForm
 from django_sched.admin.fields import TextField
 from django_sched.admin.posting import atomic_post
@@ -21,6 +20,7 @@ from django_sched.models import Calendar, Task
 from django_sched.models.calendar import FIELDS
 from django_sched.models.database import utcnow
 from django_sched.schedules import Closures
+from django_sched.templatetags.display import local
 
 YEARS = range(1901, 8999)
 

@@ -9,11 +9,11 @@ from django.db.models import Q
 from django.utils.translation import gettext as _
 
 from django_sched.admin import history, layout, pairs
-from django_sched.admin.display import GLYPHS, Links, exact, kind_of, outcome, state_label, summary
 from django_sched.admin.pipeline import Pipeline
 from django_sched.admin.status import statuses
 from django_sched.models import Run, Task, unreadable
 from django_sched.rules.states import Reason
+from django_sched.templatetags.display import GLYPHS, Links, exact, kind_of, outcome, state_label, summary
 from django_sched.text.durations import describe_duration
 
 BARS = 40

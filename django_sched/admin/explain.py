@@ -8,10 +8,19 @@ from django.utils.translation import ngettext
 
 from django_sched import conf
 from django_sched.admin import history
-from django_sched.admin.display import Links, brief, link, listing, moment, outcome, relative, state_label
 from django_sched.models import Hold, Node, Run, SetAside, Task
 from django_sched.models.database import utcnow
 from django_sched.rules.states import CAUSED_BY_PREREQUISITE, Reason, State, Trigger, WaitingFor
+from django_sched.templatetags.display import (
+    Links,
+    brief,
+    link,
+    listing,
+    moment,
+    outcome,
+    relative,
+    state_label,
+)
 from django_sched.text.durations import describe_duration
 from django_sched.text.user_input import without_colour
 

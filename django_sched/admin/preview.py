@@ -14,7 +14,6 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
 from django_sched.admin import history, pairs, pipeline
-from django_sched.admin.display import exact, local, relative
 from django_sched.admin.status import action_problem, coming
 from django_sched.db.pipelines import Pipelines
 from django_sched.engine.planner.prerequisites import wait_limit
@@ -24,6 +23,7 @@ from django_sched.models.fields import InstantField
 from django_sched.models.forecast import forecast
 from django_sched.rules import pairing, timing
 from django_sched.rules.states import Needs
+from django_sched.templatetags.display import exact, local, relative
 from django_sched.text.durations import describe_duration, parse_duration
 
 TIMES = 5

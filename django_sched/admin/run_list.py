@@ -15,13 +15,13 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history
-from django_sched.admin.display import brief, local
 from django_sched.admin.filters import FormFilter
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
 from django_sched.models.latest import so_far
 from django_sched.rules.states import Reason, State
+from django_sched.templatetags.display import brief, local
 from django_sched.text.user_input import moment
 
 BEFORE, AFTER = "before", "after"

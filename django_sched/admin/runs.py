@@ -17,7 +17,12 @@ from django.utils.translation import gettext_lazy, ngettext
 from django_sched import api, limits
 from django_sched.admin import arguments, charts, explain, history, run_list
 from django_sched.admin.base import ReadOnlyAdmin, require, selects_unseen_rows
-from django_sched.admin.display import (
+from django_sched.admin.posting import ConcurrentEdit
+from django_sched.admin.run_forms import RetryForm
+from django_sched.api.cancelling import cancel_runs
+from django_sched.models import Run, Task, unreadable
+from django_sched.rules.states import UNFINISHED, State
+from django_sched.templatetags.display import (
     Links,
     badge,
     exact,
@@ -27,11 +32,6 @@ from django_sched.admin.display import (
     run_tags,
     state_label,
 )
-from django_sched.admin.posting import ConcurrentEdit
-from django_sched.admin.run_forms import RetryForm
-from django_sched.api.cancelling import cancel_runs
-from django_sched.models import Run, Task, unreadable
-from django_sched.rules.states import UNFINISHED, State
 from django_sched.text.durations import describe_duration
 from django_sched.text.user_input import without_colour
 

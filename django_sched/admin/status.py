@@ -14,7 +14,12 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, health, schedules
 from django_sched.admin import history
-from django_sched.admin.display import (
+from django_sched.models import Hold, Run, SetAside, Task, unreadable
+from django_sched.models.database import batched, utcnow
+from django_sched.models.forecast import forecast
+from django_sched.rules import timing
+from django_sched.rules.states import State
+from django_sched.templatetags.display import (
     Links,
     brief,
     kind_of,
@@ -24,11 +29,6 @@ from django_sched.admin.display import (
     state_label,
     two_lines,
 )
-from django_sched.models import Hold, Run, SetAside, Task, unreadable
-from django_sched.models.database import batched, utcnow
-from django_sched.models.forecast import forecast
-from django_sched.rules import timing
-from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration
 
 

@@ -17,12 +17,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history, status
 from django_sched.admin.declared import declared
-from django_sched.admin.display import relative
 from django_sched.admin.fields import SuggestingInput, options
 from django_sched.admin.filters import FormFilter
 from django_sched.models import Tag, Task, unreadable
 from django_sched.models.database import utcnow
 from django_sched.rules.states import State
+from django_sched.templatetags.display import relative
 
 STRIP = 10
 GROUPS = 100

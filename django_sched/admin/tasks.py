@@ -20,7 +20,6 @@ from django_sched import api, declarations, limits
 from django_sched.admin import arguments, charts, explain, history, pipeline, preview, task_list, timeline
 from django_sched.admin.base import is_confirmed, require, selects_unseen_rows
 from django_sched.admin.declared import declared
-from django_sched.admin.display import badge, link, listing, two_lines
 from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
 from django_sched.admin.posting import ConcurrentEdit, atomic_post, digest
@@ -32,6 +31,7 @@ from django_sched.models.database import utcnow, writing
 from django_sched.models.derived import lock_calendars
 from django_sched.models.latest import NEWEST_FIRST, own_runs
 from django_sched.rules.states import UNFINISHED, Overlap, State
+from django_sched.templatetags.display import badge, link, listing, two_lines
 
 RECENT_RUNS = 10
 

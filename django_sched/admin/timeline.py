@@ -15,12 +15,12 @@ from django.utils.safestring import SafeString
 
 from django_sched.admin import history
 from django_sched.admin.charts import percent
-from django_sched.admin.display import GLYPHS, Links, brief, exact, href, kind_of, local, summary
 from django_sched.admin.upcoming import Times, upcoming
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.rules.states import State
 from django_sched.rules.timing import INSTANT
+from django_sched.templatetags.display import GLYPHS, Links, brief, exact, href, kind_of, local, summary
 
 HOURS = (1, 6, 24)
 ROWS = 20

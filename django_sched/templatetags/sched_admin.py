@@ -16,10 +16,10 @@ from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from django_sched.admin import display
-from django_sched.admin.display import Links
 from django_sched.models import Hold, Node, Run, Task
 from django_sched.models.database import utcnow
+from django_sched.templatetags import display
+from django_sched.templatetags.display import Links
 from django_sched.text.durations import describe_duration
 
 LISTED = 100

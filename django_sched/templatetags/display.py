@@ -1,6 +1,6 @@
 """Times, states and links as small pieces of HTML. Whatever a user wrote is escaped here.
 
-Not in `admin/`, because Django loads the template tags that use it even where the admin is not installed.
+It is not in `admin/`, because Django loads the template tags even where the admin is not installed.
 """
 
 from collections.abc import Container, Iterable, Mapping
