@@ -1,6 +1,7 @@
-"""A form field for each parameter of an action."""
+"""A job's arguments: a form field for each parameter, and their text with the secrets hidden."""
 
 import json
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,13 +17,13 @@ from django.core.exceptions import ValidationError
 from django.utils.html import escape
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
+from django.views.debug import SafeExceptionReporterFilter
 
 from django_sched import actions
 from django_sched.actions.parameters import EMPTY, Parameter
 from django_sched.actions.paths import COMMAND_PREFIX
 from django_sched.admin.editable import conflict_message
 from django_sched.admin.fields import JSONField, TextField
-from django_sched.admin.secrets import mask_arguments
 
 SENT_AS_TEXT: dict[type, tuple[Callable[[str], object], str]] = {
     date: (date.fromisoformat, "2027-03-01"),
@@ -32,6 +33,11 @@ SENT_AS_TEXT: dict[type, tuple[Callable[[str], object], str]] = {
 }
 """Arguments are stored as JSON, so the job gets each of these as text. Each has a parser and an example."""
 LISTS, OBJECTS = (list, tuple, set, Sequence), (dict, Mapping)
+
+SECRET_NAME = SafeExceptionReporterFilter.hidden_settings
+MASK = SafeExceptionReporterFilter.cleansed_substitute
+URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)")
+ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^&\s]*)")
 
 
 class ChoiceField(forms.ChoiceField):
@@ -250,3 +256,37 @@ def describe(path: str, args: Any, kwargs: Any, *, masked: bool) -> str:
         return json.dumps([args, kwargs], ensure_ascii=False)
     named = [*(("", value) for value in args), *((f"{name}=", value) for name, value in kwargs.items())]
     return ", ".join(label + json.dumps(value, ensure_ascii=False) for label, value in named)
+
+
+def mask_arguments(path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Masks what has a name that Django's error reports would hide, however that name is given."""
+    names: list[str] = []
+    with suppress(ValidationError):
+        names = [each.name for each in actions.resolve(path).parameters if each.positional]
+    return (_mask_list(args, names) if isinstance(args, list) else mask(args)), mask(kwargs)
+
+
+def mask(value: Any, name: str = "") -> Any:
+    if SECRET_NAME.search(name):
+        return MASK
+    if isinstance(value, Mapping):
+        return {key: mask(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return _mask_list(value)
+    if not isinstance(value, str):
+        return value
+    if (option := value.partition("="))[1] and value.startswith("-") and SECRET_NAME.search(option[0]):
+        return f"{option[0]}={MASK}"
+    value = URL_PASSWORD.sub(rf"\g<1>{MASK}", value)
+    return ASSIGNMENT.sub(
+        lambda found: f"{found[1]}={MASK if SECRET_NAME.search(found[1]) else found[2]}", value
+    )
+
+
+def _mask_list(values: list[Any], names: Sequence[str] = ()) -> list[Any]:
+    """An item is named by its parameter, or by the option before it, as in `--token abc`."""
+    masked, option = [], ""
+    for place, value in enumerate(values):
+        masked.append(mask(value, f"{option} {names[place] if place < len(names) else ''}"))
+        option = value if isinstance(value, str) and value.startswith("-") and "=" not in value else ""
+    return masked

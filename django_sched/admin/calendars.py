@@ -13,9 +13,9 @@ from django.utils.formats import get_format
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from django_sched.admin.base import atomic_post
 from django_sched.admin.editable import EditableAdmin, MergingForm
 from django_sched.admin.fields import TextField
-from django_sched.admin.posting import atomic_post
 from django_sched.models import Calendar, Task
 from django_sched.models.calendar import FIELDS
 from django_sched.models.database import utcnow

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from django.db.models import prefetch_related_objects
 from django.utils.translation import gettext as _
 
-from django_sched.admin.posting import digest
-from django_sched.admin.secrets import mask_arguments
+from django_sched.admin.arguments import mask_arguments
+from django_sched.admin.base import digest
 from django_sched.models import Declaration, Task
 from django_sched.models.declaration import edge_values, values_of
 from django_sched.models.dependency import EDGE_FIELDS

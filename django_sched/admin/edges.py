@@ -11,8 +11,8 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import limits
+from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.editable import snapshot
-from django_sched.admin.posting import ConcurrentEdit
 from django_sched.editing import writer
 from django_sched.editing.scheduled import Wait
 from django_sched.models import Dependency, Task, graph, unreadable, validation

@@ -10,8 +10,7 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
-from django_sched.admin.base import SchedAdmin
-from django_sched.admin.posting import ConcurrentEdit
+from django_sched.admin.base import ConcurrentEdit, SchedAdmin
 from django_sched.models import locks, unreadable
 
 if TYPE_CHECKING:

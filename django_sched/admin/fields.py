@@ -1,14 +1,16 @@
-"""Form fields and widgets that look and work alike under every admin theme."""
+"""Form fields, widgets and a list filter that look and work alike under every admin theme."""
 
 import ast
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from django import forms
+from django.contrib import admin
 from django.core.exceptions import ValidationError
+from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
@@ -100,3 +102,30 @@ def _why_not_json(text: str, error: Exception) -> str:
         if len(text) < 200:
             cause += " " + _("Did you mean %s?") % json.dumps(ast.literal_eval(text), ensure_ascii=False)
     return _("This is not JSON (%(where)s). %(cause)s") % {"where": where, "cause": cause}
+
+
+class FormFilter(admin.ListFilter):
+    """A filter whose values are typed into a small form. If they are not valid, nothing matches."""
+
+    template = "django_sched/admin/parts/form_filter.html"
+    form_class: type[forms.Form]
+
+    def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
+        super().__init__(request, params, model, model_admin)
+        self.typed = {name: params.pop(name)[-1] for name in self.expected_parameters() if name in params}
+        self.form: Any = self.form_class(self.typed, auto_id=False)
+
+    def has_output(self) -> bool:
+        return True
+
+    def expected_parameters(self) -> Any:
+        return list(self.form_class.base_fields)
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return self.form.narrow(queryset) if self.form.is_valid() else queryset.none()
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        yield {"others": [pair for pair in changelist.params.items() if pair[0] not in self.form.fields]}
+        if any(self.typed.values()):
+            errors = " ".join(text for texts in self.form.errors.values() for text in texts)
+            yield {"selected": True, "display": errors or self.form.describe()}

@@ -9,8 +9,8 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched import api
 from django_sched.admin.arguments import ArgumentsForm
+from django_sched.admin.base import digest
 from django_sched.admin.fields import JSONField
-from django_sched.admin.posting import digest
 from django_sched.models import Run, Task
 
 

@@ -15,7 +15,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history
-from django_sched.admin.filters import FormFilter
+from django_sched.admin.fields import FormFilter
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField

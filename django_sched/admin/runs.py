@@ -16,8 +16,7 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from django_sched import api, limits
 from django_sched.admin import arguments, charts, explain, history, run_list
-from django_sched.admin.base import ReadOnlyAdmin, require, selects_unseen_rows
-from django_sched.admin.posting import ConcurrentEdit
+from django_sched.admin.base import ConcurrentEdit, ReadOnlyAdmin, require, selects_unseen_rows
 from django_sched.admin.run_forms import RetryForm
 from django_sched.api.cancelling import cancel_runs
 from django_sched.models import Run, Task, unreadable

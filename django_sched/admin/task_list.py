@@ -17,8 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history, status
 from django_sched.admin.declared import declared
-from django_sched.admin.fields import SuggestingInput, options
-from django_sched.admin.filters import FormFilter
+from django_sched.admin.fields import FormFilter, SuggestingInput, options
 from django_sched.models import Tag, Task, unreadable
 from django_sched.models.database import utcnow
 from django_sched.rules.states import State

@@ -18,13 +18,19 @@ from django.views.decorators.http import require_safe
 
 from django_sched import api, declarations, limits
 from django_sched.admin import arguments, charts, explain, history, pipeline, preview, task_list, timeline
-from django_sched.admin.base import is_confirmed, require, selects_unseen_rows
+from django_sched.admin.arguments import mask_arguments
+from django_sched.admin.base import (
+    ConcurrentEdit,
+    atomic_post,
+    digest,
+    is_confirmed,
+    require,
+    selects_unseen_rows,
+)
 from django_sched.admin.declared import declared
 from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
-from django_sched.admin.posting import ConcurrentEdit, atomic_post, digest
 from django_sched.admin.run_forms import BackfillForm, RunNowForm
-from django_sched.admin.secrets import mask_arguments
 from django_sched.admin.status import finished, statuses
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing

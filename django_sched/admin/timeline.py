@@ -1,11 +1,17 @@
 """Recent runs and coming fire times on one axis, under a count of all that is due at each time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
+from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
-from django.db.models import Count, Exists, F, OuterRef, QuerySet
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.http import QueryDict
 from django.utils import timezone
@@ -13,13 +19,14 @@ from django.utils.formats import date_format
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from django_sched.admin import history
+from django_sched.admin import history, pairs, pipeline, status
 from django_sched.admin.charts import percent
-from django_sched.admin.upcoming import Times, upcoming
+from django_sched.engine.planner import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
+from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import State
-from django_sched.rules.timing import INSTANT
+from django_sched.rules.timing import INSTANT, Position, Timing
 from django_sched.templatetags.display import GLYPHS, Links, brief, exact, href, kind_of, local, summary
 
 HOURS = (1, 6, 24)
@@ -31,6 +38,12 @@ COUNTED_RUNS, COUNTED_TIMES = 50_000, 5_000
 """Before now. A chart that would need more shows where it stops."""
 LISTED = 50
 HEIGHT = 64
+MOST_TIMES = 20_000
+"""How many times are worked out for one page. Past that, a task gets only its next one."""
+MOST_JOINED = 1_500
+COLUMNS = ("schedule", "timezone", "once", "starts_at", "ends_at", "closures", "next_at")
+
+Times = Sequence[datetime]
 
 
 class Window(NamedTuple):
@@ -200,3 +213,70 @@ def _load(runs: QuerySet[Run], coming: dict[int, Times], window: Window, workers
         "workers_y": HEIGHT + 8 - round(workers / top * HEIGHT) if 0 < workers <= top else None,
         "uncounted": window.band(window.start, max(cutoff)) if cutoff else None,
     }
+
+
+# When many tasks will be due, as the engine will decide it.
+
+
+class Upcoming(NamedTuple):
+    times: dict[int, Times]
+    """By task. Tasks that are due together share one list."""
+    complete: bool
+
+
+def upcoming(now: datetime, end: datetime) -> Upcoming:
+    """The times between `now` and `end` at which the enabled tasks are due, jitter included."""
+    enabled = Task.objects.filter(enabled=True)
+    times, spare = dict[int, Times](), MOST_TIMES
+    for position, ids in _positions(enabled, end).items():
+        most = 1 if position.timing.once else max(spare, 1)
+        with suppress(ValidationError):  # broken since a scheduler last saw it
+            own = list(islice(takewhile(lambda at: at < end, status.coming(position, now)), most))
+            times |= dict.fromkeys(ids, own)
+            spare -= len(own) + 1
+    _add_followers(times, enabled, now, end)
+    for pk, jitter in enabled.exclude(jitter=None).values_list("pk", "jitter"):
+        if pk in times:
+            own = list(times[pk][: max(spare, 1)])
+            spare -= len(own)
+            times[pk] = sorted(due for at in own if (due := policies.due_at(pk, jitter, at)) < end)
+    return Upcoming(times, spare > 0)
+
+
+def _positions(tasks: QuerySet[Task], end: datetime) -> dict[Position, list[int]]:
+    """The tasks that fire before `end`, grouped by position."""
+    due = tasks.filter(status.CURSOR_IS_CURRENT, cursor__done=False, cursor__next_at__lt=end)
+    groups = defaultdict(list)
+    for row in due.values_list("pk", *(f"cursor__{name}" for name in COLUMNS)):
+        groups[row[1:]].append(row[0])
+    found = defaultdict[Position, list[int]](list)
+    for (*values, next_at), ids in groups.items():
+        timing = Timing(**dict(zip(COLUMNS, values, strict=False)), enabled=True, restarted_at=end)
+        found[Position(timing, next_at)] += ids
+    for pk, position in status.edited_positions(tasks):
+        found[position._replace(timing=position.timing._replace(restarted_at=end))].append(pk)
+    return found
+
+
+def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: datetime, end: datetime) -> None:
+    """An `@after` task with one prerequisite has that one's times. The engine is asked about the others."""
+    followers, edges = pipeline.followers(enabled), pipeline.all_edges()
+    needs = defaultdict(list)
+    for edge in edges:
+        if edge.task in followers:
+            needs[edge.task].append(edge.prerequisite)
+    limited = enabled.filter(Q(once=True) | Q(starts_at__isnull=False) | Q(ends_at__isnull=False))
+    special = needs.keys() & set(limited.values_list("pk", flat=True)) | {pk for pk in needs if needs[pk][1:]}
+    engine = pairs.load(special, edges)
+
+    @cache
+    def between(timeline: Timeline | None, most: int) -> Times:
+        return list(islice(timeline.between(now, end - INSTANT), most)) if timeline else []
+
+    left = pairs.runs_left(engine, MOST_JOINED)
+    with suppress(CycleError):  # written with raw SQL
+        for pk in TopologicalSorter(needs).static_order():
+            if pk in special:
+                times[pk] = between(engine.timeline(pk), left[pk])
+            elif pk in needs:
+                times[pk] = times.get(needs[pk][0], ())

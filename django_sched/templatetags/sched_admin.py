@@ -75,7 +75,7 @@ def page_url(context: Any, obj: Task | Run, page: str) -> str:
 
 @register.simple_tag(takes_context=True)
 def post_tokens(context: Any) -> SafeString:
-    """The CSRF token, and the one by which `admin.posting` knows a repeated POST."""
+    """The CSRF token, and the one by which `admin.base.atomic_post` knows a repeated POST."""
     field = '<input type="hidden" name="{}" value="{}">'
     return format_html(field * 2, "csrfmiddlewaretoken", context["csrf_token"], "_once", token_urlsafe(12))
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from django_sched.admin import layout
+from django_sched.admin import charts
 from django_sched.admin.charts import shorten
 from django_sched.admin.pipeline import MOST_NODES, Edge, Pipeline, consequences
 
@@ -14,27 +14,27 @@ dags = st.sets(st.tuples(st.integers(0, 14), st.integers(1, 8)).map(lambda pair:
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(dags)
 def test_boxes_stay_inside_the_picture_and_apart(edges):
-    plan = layout.arrange(sorted({0, *(node for edge in edges for node in edge)}), edges)
+    plan = charts.arrange(sorted({0, *(node for edge in edges for node in edge)}), edges)
     assert plan.paths.keys() == edges
     for x, y in plan.corners.values():
-        assert 0 <= x <= plan.width - layout.WIDTH
-        assert 0 <= y <= plan.height - layout.HEIGHT
+        assert 0 <= x <= plan.width - charts.WIDTH
+        assert 0 <= y <= plan.height - charts.HEIGHT
     for (x1, y1), (x2, y2) in combinations(plan.corners.values(), 2):
-        assert abs(x1 - x2) > layout.WIDTH or abs(y1 - y2) > layout.HEIGHT
+        assert abs(x1 - x2) > charts.WIDTH or abs(y1 - y2) > charts.HEIGHT
 
 
 @pytest.mark.parametrize("edges", [[(n, n + 1) for n in range(49)], [(0, n) for n in range(1, 50)]])
 def test_a_chain_and_a_fan_of_fifty_fit_the_width_of_a_screen(edges):
-    assert layout.arrange(range(50), edges).width <= layout.ROOM
+    assert charts.arrange(range(50), edges).width <= charts.ROOM
 
 
 def test_crossed_edges_are_untangled():
-    corners = layout.arrange([0, 1, 2, 3], [(0, 3), (1, 2)]).corners
+    corners = charts.arrange([0, 1, 2, 3], [(0, 3), (1, 2)]).corners
     assert (corners[0][1], corners[1][1]) == (corners[3][1], corners[2][1])
 
 
 def test_a_cycle_written_behind_the_models_back_is_still_drawn():
-    assert layout.arrange([0, 1], [(0, 1), (1, 0)]).corners.keys() == {0, 1}
+    assert charts.arrange([0, 1], [(0, 1), (1, 0)]).corners.keys() == {0, 1}
 
 
 def test_a_huge_pipeline_keeps_the_nearest_tasks_and_counts_the_rest():
