@@ -35,7 +35,7 @@ from django_sched.rules.timing import INSTANT
 LEFT_OUT_ON_PURPOSE = (Reason.PREREQUISITE_SKIPPED, Reason.NOTHING_FAILED)
 INPUTS_ARE_OPEN = (WaitingFor.PREREQUISITE, WaitingFor.TIME, WaitingFor.TURN)
 """A run that waits for one of these has yet to choose its inputs."""
-KEPT_FIELDS = ("trigger", "ignore_prerequisites", "own_kwargs")
+KEPT_FIELDS = ("trigger", "is_manual", "interval_start", "ignore_prerequisites", "own_kwargs")
 """What a new attempt takes from the last."""
 
 

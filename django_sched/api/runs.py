@@ -50,7 +50,7 @@ def run_many(tasks: Iterable[TaskRef], *, ignore_prerequisites: bool = False, by
 
 
 def _start(tasks: list[Task], **fields: Any) -> list[Run]:
-    at, fields = utcnow(), fields | {"trigger": Trigger.MANUAL.value, "by_hand": True}
+    at, fields = utcnow(), fields | {"trigger": Trigger.MANUAL.value, "is_manual": True, "by_hand": True}
     # The instant can be taken if the clock is frozen or coarse.
     while not insert([Run(task=task, scheduled_for=at, **fields) for task in tasks]):
         at += INSTANT

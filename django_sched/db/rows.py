@@ -134,6 +134,8 @@ class RunRow:
     item: str | None = None
     retries_used: int = 0
     snoozes: int = 0
+    is_manual: bool = False
+    interval_start: datetime | None = None
     # The planner's own:
     phase: Phase = Phase.QUEUED
     waiting_since: datetime | None = None

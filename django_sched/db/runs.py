@@ -36,7 +36,7 @@ SNOOZE = Update(
     RUNNING_HERE,
 )
 FAN_OUT = Update("fan_out", Run, ("id", "used", "parts"), "waiting_for = 'parts'", PENDING)
-ADMIT = Update("admit", Run, ("id", "due_at"), where=PENDING)
+ADMIT = Update("admit", Run, ("id", "due_at", "interval_start"), where=PENDING)
 NOTE = Update("note", Run, ("id", "used", *Note._fields), where=PENDING)
 OUTCOME = (
     "id",
@@ -57,8 +57,9 @@ END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished
 AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
 SHOW = Update("show", Run, ("id", "output", "progress_done", "progress_total"), where=RUNNING_HERE)
 
-NEW = ("task_id", "scheduled_for", "key", "attempt", "trigger", "state", "due_at")
+NEW = ("task_id", "scheduled_for", "key", "attempt", "trigger", "state", "due_at", "interval_start")
 UNUSUAL = (
+    "is_manual",
     "by_hand",
     "ignore_prerequisites",
     "covers",
@@ -72,6 +73,7 @@ UNUSUAL = (
 SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigger", attempt, state,
     UTC(due_at) AS due_at, by_hand, ignore_prerequisites, sent_at IS NOT NULL AS sent, used,
     "key", own_kwargs, parts, repeats_parts, part, item, retries_used, snoozes,
+    is_manual, UTC(interval_start) AS interval_start,
     waiting_for, UTC(waiting_until) AS waiting_until, cause_task_id, cause_run_id FROM {run}"""
 SELECT_SUMMARY = """SELECT r.id, r.task_id, UTC(r.scheduled_for) AS scheduled_for, r.attempt, r.state,
     r.reason, r.by_hand, UTC(r.covers_until) AS covers_until FROM {run} r"""
@@ -244,14 +246,14 @@ class RunStore:
         unusual: list[RunRow] = []
         for run in runs:
             is_unusual = run.by_hand or run.ignore_prerequisites or run.skipped or run.retries_used
-            (unusual if is_unusual else usual).append(run)
+            (unusual if is_unusual or run.is_manual else usual).append(run)
         ids = self.sql.insert(Run, NEW + UNUSUAL, [(*_new(run), *_unusual(run)) for run in unusual], key=4)
         ids += self.sql.insert(Run, NEW, [_new(run) for run in usual], key=4)
         for run, run_id in zip(unusual + usual, ids, strict=True):
             run.id = run_id or 0
 
     def admit(self, batch: WriteBatch, runs: list[RunRow]) -> None:
-        batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
+        batch.update(ADMIT, [(run.id, run.due_at, run.interval_start) for run in runs])
 
     def note(self, runs: list[RunRow]) -> None:
         self.sql.update(NOTE, [(run.id, run.used, *run.note) for run in runs])
@@ -312,13 +314,14 @@ class RunStore:
 
 
 def _new(run: RunRow) -> Values:
-    return run.task.id, run.scheduled_for, run.key, run.attempt, run.trigger, State.PENDING.value, run.due_at
+    identity = run.task.id, run.scheduled_for, run.key, run.attempt
+    return *identity, run.trigger, State.PENDING.value, run.due_at, run.interval_start
 
 
 def _unusual(run: RunRow) -> Values:
     covers = (run.skipped.size, run.skipped.last) if run.skipped else (1, None)
     own = run.retries_used, run.own_kwargs, run.part, run.item, run.used
-    return run.by_hand, run.ignore_prerequisites, *covers, *own
+    return run.is_manual, run.by_hand, run.ignore_prerequisites, *covers, *own
 
 
 def _run_row(row: Any, task: TaskRow) -> RunRow:
@@ -346,6 +349,8 @@ def _run_row(row: Any, task: TaskRow) -> RunRow:
         item=row.item,
         retries_used=row.retries_used,
         snoozes=row.snoozes,
+        is_manual=bool(row.is_manual),
+        interval_start=instant(row.interval_start),
     )
 
 

@@ -162,6 +162,8 @@ class Recorder:
                 due_at=now
                 + policies.backoff(delays[run.id], run.task.id, run.scheduled_for, run.retries_used + 1),
                 attempt=run.attempt + 1,
+                is_manual=run.is_manual,
+                interval_start=run.interval_start,
                 by_hand=run.by_hand,
                 ignore_prerequisites=run.ignore_prerequisites,
                 used=run.used,

@@ -27,6 +27,10 @@ class Run(models.Model):
     key = NameField(_("key"), max_length=limits.KEY_LENGTH + 10, blank=True, **initially(""))
     attempt = models.PositiveIntegerField(_("attempt"), default=1)
     trigger = models.CharField(_("trigger"), max_length=10, choices=Trigger, default=Trigger.SCHEDULE.value)
+    # It lies outside the schedule: a person started it, or it follows a run that does. Retries keep this.
+    is_manual = models.BooleanField(**initially(False))
+    # Where the period begins that it stands for. Empty if there is none, or the run is older than this field.
+    interval_start = InstantField(null=True, blank=True)
     state = models.CharField(_("state"), max_length=10, choices=State, default=State.PENDING.value)
     reason = models.CharField(_("reason"), max_length=20, choices=Reason, blank=True, **initially(""))
     # What the job was called with. Empty until it starts, unless the run has arguments of its own.

@@ -64,6 +64,8 @@ def _part(step: RunRow, number: int, item: Any, attempt: int, now: datetime) -> 
         step.trigger,
         due_at=now,
         attempt=attempt,
+        is_manual=step.is_manual,
+        interval_start=step.interval_start,
         by_hand=step.by_hand,
         ignore_prerequisites=True,
         used=step.used,

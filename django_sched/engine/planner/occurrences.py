@@ -165,6 +165,7 @@ class Occurrences:
             return None
         self._followed.add((task.id, at, cause.key))
         run = RunRow(task, at, trigger, policies.due_at(task.id, task.jitter, at), key=cause.key)
+        run.is_manual = cause.is_manual
         self.decisions.new.append(run)
         if task.timing.enabled:
             return run if self._let_in(run) else None
