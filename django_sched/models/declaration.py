@@ -4,8 +4,13 @@ from collections.abc import Container, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.apps import AppConfig
+from django.apps import apps as installed_apps
+from django.apps.registry import Apps
 from django.core.exceptions import ValidationError
-from django.db import models
+from django.db import models, router
+from django.db.models.signals import post_migrate
+from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
 from django_sched.models.database import PrimaryQuerySet
@@ -38,6 +43,13 @@ def edge_values(edges: Mapping[int, Any] | Iterable[Dependency]) -> list[dict[st
     ]
 
 
+def completed(defaults: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release's `Declaration.defaults`, with the fields and edge options added since."""
+    fields = {name: _plain(field.get_default()) for name, field in FIELDS.items() if name not in defaults}
+    options = {name: _plain(field.get_default()) for name, field in EDGE_FIELDS.items()}
+    return {**defaults, **fields, "after": [options | edge for edge in defaults["after"]]}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, timedelta):
         return format_duration(value)
@@ -65,19 +77,12 @@ class Declaration(models.Model):
     def __str__(self) -> str:
         return str(self.defaults["name"])
 
-    @property
-    def declared(self) -> dict[str, Any]:
-        """`defaults`, completed with the fields and edge options that were added since it was stored."""
-        added = {name: _plain(FIELDS[name].get_default()) for name in FIELDS.keys() - self.defaults.keys()}
-        options = {name: field.get_default() for name, field in EDGE_FIELDS.items()}
-        return {**self.defaults, **added, "after": [options | edge for edge in self.defaults["after"]]}
-
     def overridden_fields(self, existing: Container[int] | None = None) -> list[str]:
         """The task's fields that differ from the code's, and "after" if its prerequisites do."""
-        values, declared = values_of(self.task), self.declared
+        values, declared = values_of(self.task), self.defaults
         if self.retired:
             del values["enabled"]
-        names = [name for name, value in values.items() if value != declared[name]]
+        names = [name for name, value in values.items() if name in declared and value != declared[name]]
         edges = edge_values(stored := read(self.task.dependencies.all()))
         # An edge that went with its deleted prerequisite was not overridden.
         differ = edges != declared["after"] and edges != self.possible_edges(existing)
@@ -87,8 +92,22 @@ class Declaration(models.Model):
 
     def possible_edges(self, existing: Container[int] | None = None) -> list[dict[str, Any]]:
         """The declared edges whose prerequisites still exist. Passing the ids that do spares a query."""
-        edges = self.declared["after"]
+        edges = self.defaults["after"]
         if existing is None:
             tasks = Task.objects.filter(pk__in=[edge["task"] for edge in edges])
             existing = set(tasks.values_list("pk", flat=True))
         return [edge for edge in edges if edge["task"] in existing]
+
+
+@receiver(post_migrate)
+def _complete_declarations(sender: AppConfig, using: str, apps: Apps = installed_apps, **kwargs: Any) -> None:
+    """Update stored declarations after each `migrate`, so that a new field needs no step of its own."""
+    if sender.label != "django_sched" or not router.allow_migrate_model(using, Declaration):
+        return
+    try:
+        declarations = apps.get_model("django_sched", "Declaration")._base_manager.using(using)
+    except LookupError:  # the app has no tables
+        return
+    for pk, defaults in list(declarations.values_list("pk", "defaults")):
+        if (whole := completed(defaults)) != defaults:
+            declarations.filter(pk=pk).update(defaults=whole)

@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.models import Declaration, Task
 from django_sched.models.database import batched
+from django_sched.models.declaration import completed
 
 Record = dict[str, Any]
 TYPES = {"module": str, "defaults": dict, "retired": bool, "paused_by_retirement": bool}
@@ -35,7 +36,7 @@ def checked(record: Any) -> Record:
         and all(fits(edge, {"task": str, "on_failure": str}) for edge in record["defaults"]["after"])
     ):
         raise ValidationError(_('"declared" is not as `sched export` wrote it.'))
-    return {key: record[key] for key in TYPES}
+    return {key: record[key] for key in TYPES} | {"defaults": completed(record["defaults"])}
 
 
 def store(by_name: Mapping[str, Record]) -> None:

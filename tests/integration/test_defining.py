@@ -6,12 +6,15 @@ from uuid import uuid4
 
 import pytest
 from django.core.exceptions import ValidationError
+from django.core.management import call_command
 
 from django_sched import api, declarations
 from django_sched.declarations.checks import check_declarations
 from django_sched.models import Calendar, Command, Declaration, Task
+from django_sched.models.database import alias
 from tests.commands import imported, sched
 from tests.declaring import code  # noqa: F401
+from tests.integration.admin_pages import visit
 from tests.integration.test_declarations import deploy, edit, job, overridden  # noqa: F401
 from tests.testapp.jobs import basic
 
@@ -122,21 +125,36 @@ def as_version_1(values):
         del values[name]
 
 
-def test_a_declaration_of_the_first_release_is_not_overridden_or_rewritten(deploy):  # noqa: F811
+@pytest.mark.django_db(transaction=True)
+def test_a_declaration_of_the_first_release_is_not_overridden_or_rewritten(deploy, admin_client):  # noqa: F811
     jobs = job("first"), job("second", '"@after", after=first')
     deploy(*jobs)
     for declaration in Declaration.objects.all():
         as_version_1(declaration.defaults)
         declaration.save()
+    call_command("migrate", database=alias(), verbosity=0)
     edit("first", tags=["mine"])
     Command.objects.all().delete()
 
+    assert "overridden: tags" in visit(admin_client, "task_changelist").words
     assert (overridden("first"), overridden("second")) == (["tags"], [])
     assert deploy(*jobs) == []
     assert not Command.objects.exists()
 
 
-def test_an_export_of_version_1_imports_whole_and_leaves_tags_alone(deploy, load):  # noqa: F811
+def test_a_declaration_that_old_code_stores_after_the_upgrade_is_mended(deploy, admin_client):  # noqa: F811
+    deploy(job("first"))
+    declaration = Declaration.objects.get()
+    as_version_1(declaration.defaults)
+    declaration.save()
+    edit("first", tags=["mine"])
+
+    assert "first" in visit(admin_client, "task_changelist").words
+    assert deploy(job("first")) == []
+    assert (api.get_task("first").tags, overridden("first")) == (["mine"], ["tags"])
+
+
+def test_an_export_of_version_1_imports_whole_and_leaves_tags_alone(deploy, load, admin_client):  # noqa: F811
     deploy(job("first"), job("second", '"@after", after=api.Wait(first, delay="1h")'))
     records = sched("export").json["tasks"]
     for record in records:
@@ -151,6 +169,7 @@ def test_an_export_of_version_1_imports_whole_and_leaves_tags_alone(deploy, load
     edit("first", tags=["mine"])
     load({"version": 1, "tasks": records})
     assert api.get_task("first").tags == ["mine"]
+    assert "overridden: tags" in visit(admin_client, "task_changelist").words
 
 
 def test_an_export_carries_fan_outs_tags_and_the_calendars_of_its_tasks(tmp_path):
