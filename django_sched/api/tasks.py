@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime, timedelta, tzinfo
 from functools import cache
 from itertools import chain, count, islice
 from secrets import randbelow
+from types import EllipsisType
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -29,10 +30,13 @@ from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.unreadable import read
 from django_sched.models.validation import check_edges, group_warning, parsed_schedule
-from django_sched.text.user_input import moment
+from django_sched.text.user_input import as_text, moment
 
 After = Iterable[Wait | TaskRef] | Wait | TaskRef
-Tags = str | Iterable[str]
+Tasks = Iterable[TaskRef] | TaskRef | EllipsisType
+Tags = str | Iterable[str] | EllipsisType
+Group = str | EllipsisType
+"""A selector that is left out is `...`, not None: a None from a null column must not select every task."""
 
 logger = logging.getLogger("django_sched")
 
@@ -58,7 +62,7 @@ def _add(entries: list[dict[str, Any]], *, bulk: bool) -> list[Task]:
     A given name then exists, and is updated. A default name is not worth waiting for, so another is chosen.
     """
     for entry in entries:
-        entry["name"] = str(entry.get("name") or "").strip()
+        entry["name"] = writer.given_name(entry)
         for name in entry.keys() & {"after", "tags"}:
             if isinstance(entry[name], Iterator):  # it may be read twice
                 entry[name] = list(entry[name])
@@ -205,50 +209,46 @@ def resume(task: TaskRef) -> None:
         task.refresh_from_db(fields=["enabled", "restarted_at"])
 
 
-def remove_all(
-    tasks: Iterable[TaskRef] | None = None, *, tag: Tags | None = None, group: str | None = None
-) -> int:
+def remove_all(tasks: Tasks = ..., *, tag: Tags = ..., group: Group = ...) -> int:
     """Disable every task, or these, or those with a tag or group. Returns how many changed."""
     return pauses.pause(*_chosen(tasks, tag, group))
 
 
-def resume_all(
-    tasks: Iterable[TaskRef] | None = None,
-    *,
-    tag: Tags | None = None,
-    group: str | None = None,
-    retired: bool = False,
-) -> int:
+def resume_all(tasks: Tasks = ..., *, tag: Tags = ..., group: Group = ..., retired: bool = False) -> int:
     """Undo `remove_all`. Retired tasks are enabled only if asked. Returns how many changed."""
     chosen, scope = _chosen(tasks, tag, group)
     return pauses.resume(chosen if retired else chosen.exclude(declaration__retired=True), scope)
 
 
-def delete(task: Iterable[TaskRef] | TaskRef | None = None, *, tag: Tags | None = None) -> int:
+def delete(task: Tasks = ..., *, tag: Tags = ...) -> int:
     """Delete a task, several, or those with a tag, with their runs. Returns how many."""
-    if task is None and tag is None:
+    if task is ... and tag is ...:
         raise ValidationError(_("Name the task to delete, or a tag."))
     return writer.delete(_chosen(task, tag)[0])
 
 
-def _chosen(
-    tasks: Iterable[TaskRef] | TaskRef | None, tag: Tags | None, group: str | None = None
-) -> tuple[QuerySet[Task], str]:
+def _chosen(tasks: Tasks, tag: Tags, group: Group = ...) -> tuple[QuerySet[Task], str]:
     """The tasks that meet all the conditions, and the request's scope for `pauses`."""
-    tags = None if tag is None else clean_tags(tag)
+    for name, selector in {"task": tasks, "tag": tag, "group": group}.items():
+        if selector is None:
+            raise ValidationError(_("The %s is None. To select without it, leave it out.") % name)
+    tags = None if tag is ... else clean_tags(tag)
     chosen = Task.objects.all() if tags is None else Task.objects.tagged(tags)
-    if group is not None:
-        chosen = chosen.filter(group=group)
-    if tasks is None:
-        return chosen, pauses.ALL if tags is None and group is None else json.dumps([group, tags])
+    group_name = None if group is ... else as_text(group).strip()
+    if group_name == "":
+        raise ValidationError(_("The group is blank."))
+    if group_name:
+        chosen = chosen.filter(group=group_name)
+    if tasks is ...:
+        return chosen, json.dumps([group_name, tags]) if group_name or tags else pauses.ALL
     if isinstance(tasks, QuerySet) and tasks.model is Task and not tasks.query.is_sliced:
         return chosen.filter(pk__in=tasks.values("pk")), pauses.NAME
     return chosen.filter(pk__in=[task.pk for task in writer.get_tasks(tasks)]), pauses.NAME
 
 
-def list_tasks(*, tag: Tags | None = None) -> list[Task]:
+def list_tasks(*, tag: Tags = ...) -> list[Task]:
     """The enabled tasks, or those with a tag, soonest first. Those with no next time come last."""
-    tasks = read(_chosen(None, tag)[0].filter(enabled=True).order_by("pk"))
+    tasks = read(_chosen(..., tag)[0].filter(enabled=True).order_by("pk"))
     times = {pk: position.fires_at for pk, position in forecast(tasks).items()}
     return sorted(tasks, key=lambda task: (times[task.pk] is None, times[task.pk] or 0))
 

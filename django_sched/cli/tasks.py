@@ -166,7 +166,7 @@ def _selected(options: Namespace) -> QuerySet[Task]:
 
 
 def _scope(options: Namespace) -> dict[str, Any]:
-    return {"group": options.group and options.group.strip(), "tag": options.tag and ",".join(options.tag)}
+    return {"group": options.group or ..., "tag": ",".join(options.tag) if options.tag else ...}
 
 
 def _report_unchanged(console: Console, tasks: QuerySet[Task], changed: int, left_paused: int) -> None:

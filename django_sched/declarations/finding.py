@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from django.utils.translation import gettext as _
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
 from django_sched.editing.scheduled import Note, Wait, notes
-from django_sched.editing.writer import checked_waits, fanned_out, fill
+from django_sched.editing.writer import checked_waits, fanned_out, fill, given_name
 from django_sched.models import Calendar, Task
 from django_sched.models.declaration import values_of
 from django_sched.models.task import FIELDS, default_overlap
@@ -89,7 +90,9 @@ def _path(target: Any) -> str:
 
 
 def _name(note: Note) -> str:
-    return str(note.fields.get("name") or "").strip() or _path(note.target)
+    with suppress(ValidationError):  # `_values` says why
+        return given_name(note.fields) or _path(note.target)
+    return repr(note.fields["name"])
 
 
 def _values(name: str, note: Note, after: dict[str, Wait]) -> dict[str, Any]:
@@ -97,7 +100,7 @@ def _values(name: str, note: Note, after: dict[str, Wait]) -> dict[str, Any]:
         raise ValidationError(_('Give a schedule, as in @api.scheduled("0 2 * * *").'))
     task = Task()
     fields = {key: value for key, value in note.fields.items() if key != "for_each"}
-    fill(task, {**fields, "name": name, "action": note.target}, _always_open)
+    fill(task, {**fields, "name": given_name(fields) or name, "action": note.target}, _always_open)
     task.fans_out = any(wait.for_each for wait in after.values())
     # An @at time is refused once it has passed, unless disabled. A declaration must stay valid after that.
     enabled, task.enabled = FIELDS["enabled"].to_python(task.enabled), False

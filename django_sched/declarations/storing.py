@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -24,7 +25,7 @@ from django_sched.editing.writer import (
 )
 from django_sched.models import Declaration, Task, locks, pauses
 from django_sched.models.database import alias, writing
-from django_sched.models.declaration import edge_values
+from django_sched.models.declaration import completed, edge_values
 from django_sched.models.task import FIELDS
 from django_sched.models.unreadable import UNREADABLE, read
 from django_sched.models.validation import faults, parsed_schedule
@@ -66,21 +67,23 @@ def rehearsed(found: Found) -> Iterator[dict[str, str]]:
         transaction.set_rollback(True, alias())
 
 
-def reset(task: TaskRef, fields: Collection[str] | None = None) -> list[str]:
+def reset(task: TaskRef, fields: Collection[str] | EllipsisType = ...) -> list[str]:
     """Give a declared task the code's values again: all, or those of `fields`. Returns those that changed.
 
     A paused task is resumed only if `fields` names "enabled".
     """
-    if unknown := set(fields or ()) - {*FIELDS, "after"}:
+    if fields is None:
+        raise ValidationError(_("The fields are None. To reset all of them, leave them out."))
+    if fields is not ... and (unknown := set(fields) - {*FIELDS, "after"}):
         raise ValidationError(_("A task has no field %s.") % ", ".join(sorted(unknown)))
     with writing():
         stored = get_task(task)
         if not (declaration := getattr(stored, "declaration", None)):
             raise ValidationError(_("%s is not declared in code.") % stored.name)
-        names = [name for name in declaration.overridden_fields() if fields is None or name in fields]
-        if fields is None and not stored.enabled and "enabled" in names:
+        names = [name for name in declaration.overridden_fields() if fields is ... or name in fields]
+        if fields is ... and not stored.enabled and "enabled" in names:
             names.remove("enabled")
-        values = {**declaration.declared, "after": declaration.possible_edges()}
+        values = {**declaration.defaults, "after": declaration.possible_edges()}
         _write(stored, {name: values[name] for name in names})
     if isinstance(task, Task):
         task.refresh_from_db()
@@ -111,7 +114,7 @@ def _matches(declared: Declared, stored: Stored) -> bool:
     declaration = stored.get(declared.values["name"])
     if not declaration or declaration.retired:
         return False
-    return (declaration.module, declaration.declared) == (declared.module, _defaults(declared, stored))
+    return (declaration.module, declaration.defaults) == (declared.module, _defaults(declared, stored))
 
 
 def _gone(found: Found, stored: Stored) -> Stored:
@@ -175,6 +178,7 @@ def _store(declared: Declared, stored: Stored) -> None:
     declaration, values = stored.get(defaults["name"]), dict(defaults)
     with _changing(declaration) as task:
         if declaration:
+            declaration.defaults = completed(declaration.defaults)  # old code may have run since `migrate`
             for name in declaration.overridden_fields():
                 del values[name]
             if "enabled" not in values and not (task.enabled or task.paused_with or declaration.retired):

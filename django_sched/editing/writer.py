@@ -29,7 +29,7 @@ from django_sched.models.storable import StorageCheck
 from django_sched.models.task import FIELDS
 from django_sched.models.unreadable import read
 from django_sched.text.durations import format_duration
-from django_sched.text.user_input import quoted
+from django_sched.text.user_input import as_text, quoted
 
 BATCH_ROWS = 1_000
 BATCH_BYTES = 1_000_000
@@ -109,7 +109,17 @@ def task_key(task: Any) -> Any:
     """The id or name by which `find_tasks` finds a `Task`, an id or a name."""
     if isinstance(task, Task):
         return task.pk or task.name
-    return task if isinstance(task, int) and not isinstance(task, bool) else str(task).strip()
+    if task is None or (isinstance(task, int) and not isinstance(task, bool)):
+        return task
+    return (as_text(task) if isinstance(task, str) else str(task)).strip()
+
+
+def given_name(fields: Mapping[str, Any]) -> str:
+    """The name in the arguments of `api.add` or `@api.scheduled`, or "" if they have none."""
+    try:
+        return "" if fields.get("name") is None else as_text(fields["name"]).strip()
+    except ValidationError as error:
+        raise ValidationError({"name": error}) from None
 
 
 def get_calendar(calendar: Any) -> Calendar:

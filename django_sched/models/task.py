@@ -203,7 +203,7 @@ class Task(Readable):
     def clean_fields(self, exclude: Any = None) -> None:
         """Check the values. Unlike `clean()`, this gives a form errors only for its own fields."""
         validation.tidy(self)
-        errors: dict[str, Any] = validation.text_problems(self, exclude or ())
+        errors: dict[str, Any] = validation.type_problems(self, exclude or ())
         try:
             # `validation` checks these three with better messages, and the calendar without a query.
             super().clean_fields({"args", "kwargs", "calendar", *errors, *(exclude or ())})

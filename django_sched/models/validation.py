@@ -22,7 +22,7 @@ from django_sched.models.storable import text_problem
 from django_sched.models.tags import clean_tags
 from django_sched.rules.states import Needs, OnFailure
 from django_sched.schedules.zones import one_instant
-from django_sched.text.user_input import moment, quoted
+from django_sched.text.user_input import as_text, moment, quoted
 
 if TYPE_CHECKING:
     from django_sched.editing.scheduled import Wait
@@ -78,30 +78,41 @@ def group_warning(group: str) -> str:
 
 
 @cache
+def _names_of(*kinds: type) -> list[str]:
+    return [field.name for field in task_model()._meta.fields if isinstance(field, kinds)]
+
+
 def _text_fields() -> list[str]:
-    fields = task_model()._meta.fields
-    return [field.name for field in fields if isinstance(field, models.CharField | models.TextField)]
+    return _names_of(models.CharField, models.TextField)
 
 
-def text_problems(task: "Task", skip: Container[str]) -> dict[str, str]:
-    """The cause for each text field that no database can store."""
-    texts = ((name, getattr(task, name)) for name in _text_fields() if name not in skip)
-    return {name: cause for name, text in texts if text and (cause := text_problem(str(text)))}
+def type_problems(task: "Task", skip: Container[str]) -> dict[str, str]:
+    """The cause for each value that Django would convert to something else, or that no database stores."""
+    found = {}
+    for name in _text_fields():
+        try:
+            found[name] = text_problem(as_text(getattr(task, name)))
+        except ValidationError as error:
+            found[name] = error.messages[0]
+    for name in _names_of(models.IntegerField):
+        if isinstance(number := getattr(task, name), bool) or (isinstance(number, float) and number % 1):
+            found[name] = _("Use a whole number, such as 5.")
+    return {name: cause for name, cause in found.items() if cause and name not in skip}
 
 
 def tidy(task: "Task") -> None:
     """Strip text, and give each way of saying "nothing" the value that the column expects."""
+    with suppress(ValidationError):  # `type_problems` reports what is not text
+        if isinstance(task.alert_emails, list | tuple):
+            task.alert_emails = ", ".join(map(as_text, task.alert_emails))
     for name in _text_fields():
-        if getattr(task, name) in (None, [], (), {}):
-            setattr(task, name, "")
-    for name in ("name", "schedule", "timezone", "action", "on_timeout", "group", "executor"):
-        if isinstance(value := getattr(task, name), str):
-            setattr(task, name, value.strip())
+        with suppress(ValidationError):
+            value = getattr(task, name)
+            text = "" if value in (None, [], (), {}) else as_text(value)
+            setattr(task, name, text if name == "description" else text.strip())
     for name in ("timeout", "jitter", "catch_up_window", "starts_at", "ends_at"):
         if getattr(task, name) == "":
             setattr(task, name, None)
-    if isinstance(task.alert_emails, list | tuple):
-        task.alert_emails = ", ".join(task.alert_emails)
     task.args = [] if task.args in (None, "", ()) else task.args
     task.kwargs = {} if task.kwargs in (None, "") else task.kwargs
     task.on_closed_day = task.on_closed_day or schedules.OnClosedDay.SKIP.value

@@ -4,9 +4,11 @@ import re
 import unicodedata
 from contextlib import suppress
 from datetime import date, datetime, time, tzinfo
+from uuid import UUID
 
 from django.core.exceptions import ValidationError
 from django.utils.dateparse import parse_datetime
+from django.utils.functional import Promise
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
@@ -19,6 +21,16 @@ _PUNCTUATION = str.maketrans(
     | dict.fromkeys("\u2018\u2019\u201c\u201d\u201e`", '"')
     | dict.fromkeys(_INVISIBLE)
 )
+
+
+def as_text(value: object) -> str:
+    """Text, or the one way to write an id or a time zone. Refuses the rest, whose `str` nobody means."""
+    if isinstance(value, str):
+        return str.__str__(value)  # for a member of an enum, its value
+    if isinstance(value, int | UUID | Promise | tzinfo) and not isinstance(value, bool):
+        return str(value)
+    message = _("%(value)s is a %(type)s, not text.")
+    raise ValidationError(message % {"value": quoted(value), "type": type(value).__name__})
 
 
 def tidy(text: str) -> str:

@@ -22,7 +22,7 @@ from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, faults, localized
 from django_sched.text.durations import format_duration
-from django_sched.text.user_input import quoted, tidy
+from django_sched.text.user_input import as_text, quoted, tidy
 from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.storing import stored_waits
@@ -211,6 +211,8 @@ def _value(field: Any, value: Any, *, as_it_is: bool) -> Any:
         return value
     if isinstance(value, list | dict) or (isinstance(value, float) and not value.is_integer()):
         raise TypeError
+    if value is not None and isinstance(field, models.CharField | models.TextField):
+        value = as_text(value)
     if isinstance(value, str):
         if text_problem(value):
             raise ValueError
