@@ -254,8 +254,14 @@ class SchedAdmin(ModelAdmin):
         links = self.get_links(request)
         return HttpResponseRedirect(links.list_url(self.model) or links.home())
 
-    def message_error(self, request: HttpRequest, error: ValidationError) -> None:
-        self.message_user(request, " ".join(error.messages), messages.ERROR)
+    def message_success(self, request: HttpRequest, text: str) -> None:
+        self.message_user(request, text, messages.SUCCESS)
+
+    def message_warning(self, request: HttpRequest, text: str) -> None:
+        self.message_user(request, text, messages.WARNING)
+
+    def message_error(self, request: HttpRequest, *sentences: str) -> None:
+        self.message_user(request, " ".join(sentences), messages.ERROR)
 
 
 class ReadOnlyAdmin(SchedAdmin):

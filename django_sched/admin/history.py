@@ -64,14 +64,8 @@ def progress(step: Run) -> Progress:
     return Progress(step.parts or 0, done, sizes[State.FAILED], sizes[State.RUNNING])
 
 
-def latest(column: str, which: Q | None = None, skip: int = 0) -> Subquery:
-    """For a queryset of tasks: this column of each one's latest run."""
-    runs = own_runs(Run.objects.all()).filter(which or Q(), task=OuterRef("pk")).order_by(*NEWEST_FIRST)
-    return Subquery(runs.values(column)[skip : skip + 1])
-
-
 def latest_outcome(column: str, which: Q | None = None) -> Subquery:
-    """Like `latest`, among the runs that count for a task's state."""
+    """For a queryset of tasks: this column of the latest run that counts for each one's state."""
     runs = latest_first(Run.objects.filter(which or Q(), task=OuterRef("pk")))
     return Subquery(runs.values(column)[:1])
 
@@ -86,7 +80,8 @@ def recent(
     """The last `size` runs of each task, oldest first, in two queries."""
     which = (which or Q()) & (Q(scheduled_for__gte=since) if since else Q())
     ranges = Q(pk=None)
-    for pk, [first] in of_each(task_ids, latest("scheduled_for", which, skip=size - 1)).items():
+    newest = own_runs(Run.objects.all()).filter(which, task=OuterRef("pk")).order_by(*NEWEST_FIRST)
+    for pk, [first] in of_each(task_ids, Subquery(newest.values("scheduled_for")[size - 1 : size])).items():
         ranges |= Q(task=pk, scheduled_for__gte=first or since) if first or since else Q(task=pk)
     found = defaultdict[int, list[Run]](list)
     for run in own_runs(light()).filter(which, ranges).order_by("task", "scheduled_for", "attempt"):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.db.models import Case, Q, QuerySet, When
@@ -23,15 +23,13 @@ from django_sched.models import Run, Task, unreadable
 from django_sched.rules.states import UNFINISHED, State
 from django_sched.templatetags.display import (
     Links,
-    badge,
+    duration,
     exact,
-    kind_of,
     outcome,
     relative,
+    run_badge,
     run_tags,
-    state_label,
 )
-from django_sched.text.durations import describe_duration
 from django_sched.text.user_input import without_colour
 
 CANCELLABLE = Q(state__in=UNFINISHED, cancel_requested=False)
@@ -89,11 +87,11 @@ class RunAdmin(ReadOnlyAdmin):
         why = outcome(run) if run.reason else ""
         if run.covers > 1:
             why = _("%(why)s (%(size)d occurrences)") % {"why": why, "size": run.covers}
-        return format_html("{} {}", badge(kind_of(run), state_label(run)), why)
+        return format_html("{} {}", run_badge(run), why)
 
     @admin.display(description=gettext_lazy("duration"))
     def took(self, run: Run) -> str:
-        return "" if run.duration is None else describe_duration(run.duration)
+        return duration(run.duration)
 
     @admin.display(description=gettext_lazy("trigger"))
     def cause(self, run: Run) -> str:
@@ -130,11 +128,16 @@ class RunAdmin(ReadOnlyAdmin):
             can_retry=self.has_run_permission(request) and run.has_ended and not later,
         )
 
+    def is_masked(self, request: HttpRequest, run: Run) -> bool:
+        """Secrets are for those who may edit the run's task."""
+        return not self.admin_site.get_model_admin(Task).has_change_permission(request, run.task)
+
     def describe_arguments(self, request: HttpRequest, run: Run) -> str:
-        """What the job was, or will be, called with. Secrets are for those who may edit its task."""
-        masked = not self.admin_site.get_model_admin(Task).has_change_permission(request, run.task)
+        """What the job was, or will be, called with."""
         args = run.args if run.args is not None else [run.item] if run.part is not None else []
-        return arguments.describe(run.task.action, args, run.kwargs or {}, masked=masked)
+        return arguments.describe(
+            run.task.action, args, run.kwargs or {}, masked=self.is_masked(request, run)
+        )
 
     def get_fan_out_context(self, request: HttpRequest, run: Run) -> dict[str, Any]:
         if run.part is not None:
@@ -148,7 +151,7 @@ class RunAdmin(ReadOnlyAdmin):
         troubled_first = Case(When(state=State.FAILED, then=0), When(state=State.RUNNING, then=1), default=2)
         paginator = Paginator(parts.order_by(troubled_first, "part"), self.list_per_page)
         page = paginator.get_page(request.GET.get("parts"))
-        masked = not self.admin_site.get_model_admin(Task).has_change_permission(request, run.task)
+        masked = self.is_masked(request, run)
         rows = [(part, arguments.describe(run.task.action, [part.item], {}, masked=masked)) for part in page]
         return {"progress": progress, "parts": rows, "parts_page": page}
 
@@ -168,7 +171,7 @@ class RunAdmin(ReadOnlyAdmin):
                 if run.cancelled_by
                 else _("The run had already ended.")
             )
-            self.message_user(request, text, messages.WARNING)
+            self.message_warning(request, text)
         return self.redirect_to(request, run)
 
     @admin.action(description=gettext_lazy("Cancel selected runs"), permissions=["cancel"])
@@ -180,16 +183,14 @@ class RunAdmin(ReadOnlyAdmin):
             text = (
                 _("At most %d runs can be cancelled at once. Pause their task instead.") % limits.RUN_SELECTED
             )
-            self.message_user(request, text, messages.ERROR)
+            self.message_error(request, text)
         elif runs and selects_unseen_rows(request):
             title = ngettext("Cancel %d run?", "Cancel %d runs?", len(runs)) % len(runs)
             return self.confirm(request, runs, title=title, button=_("Yes, cancel"), danger=True)
         elif size := self.cancel_runs(request, runs):
-            self.message_user(
-                request, ngettext("Cancelled %d run.", "Cancelled %d runs.", size) % size, messages.SUCCESS
-            )
+            self.message_success(request, ngettext("Cancelled %d run.", "Cancelled %d runs.", size) % size)
         else:
-            self.message_user(request, _("Those runs had already ended or been cancelled."), messages.WARNING)
+            self.message_warning(request, _("Those runs had already ended or been cancelled."))
         return None
 
     def cancel_runs(self, request: HttpRequest, runs: list[Run]) -> int:
@@ -206,9 +207,7 @@ class RunAdmin(ReadOnlyAdmin):
         run = self.get_object_or_404(request, object_id)
         if (last := history.attempts(run)[-1]).pk != run.pk:
             text = _("Nothing was retried, because there is already an attempt %(number)d: %(state)s.")
-            self.message_user(
-                request, text % {"number": last.attempt, "state": outcome(last)}, messages.WARNING
-            )
+            self.message_warning(request, text % {"number": last.attempt, "state": outcome(last)})
             return self.redirect_to(request, last)
         cause = explain.root_cause(run)
         # The buttons on a failed run's page act at once. Anything more surprising shows its plan first.
@@ -224,7 +223,7 @@ class RunAdmin(ReadOnlyAdmin):
         try:
             return self.redirect_to(request, self.retry_run(request, run, **options))
         except ValidationError as error:
-            self.message_error(request, error)
+            self.message_error(request, *error.messages)
             return self.redirect_to(request, run)
 
     def retry_run(self, request: HttpRequest, run: Run, **options: bool) -> Run:
@@ -241,5 +240,5 @@ class RunAdmin(ReadOnlyAdmin):
         )
         self.log_action(request, [run], text % {"options": chosen, "number": new.attempt})
         for warning in warnings:
-            self.message_user(request, warning, messages.WARNING)
+            self.message_warning(request, warning)
         return new

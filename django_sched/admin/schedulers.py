@@ -3,7 +3,6 @@
 from typing import Any
 
 from django import forms
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
@@ -31,7 +30,7 @@ class NodeAdmin(ReadOnlyAdmin):
         require(self.has_hold_permission(request))
         form = HoldForm(request.POST or None)
         if Hold.objects.filter(pk=Hold.MAINTENANCE).exists():
-            self.message_user(request, _("It was already on hold."), messages.WARNING)
+            self.message_warning(request, _("It was already on hold."))
         elif form.is_valid():
             hold = api.hold(by=request.user.get_username(), cause=form.cleaned_data["cause"])
             self.log_action(request, [hold], _("Put the scheduler on hold."))
@@ -43,11 +42,11 @@ class NodeAdmin(ReadOnlyAdmin):
         """Releases only the hold that the question showed."""
         require(self.has_hold_permission(request))
         if not (hold := Hold.objects.first()):
-            self.message_user(request, _("It was not on hold."), messages.WARNING)
+            self.message_warning(request, _("It was not on hold."))
         elif request.POST.get("since") == hold.since.isoformat():
             self.log_action(request, [hold], _("Released the hold."))
             api.release(by=request.user.get_username())
-            self.message_user(request, _("Released the hold."), messages.SUCCESS)
+            self.message_success(request, _("Released the hold."))
         else:
             return self.confirm(
                 request, [], "hold", title=_("Release the hold?"), button=_("Release"), hold=hold

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.db.models import ProtectedError, QuerySet, RestrictedError
 from django.http import HttpRequest, HttpResponse
@@ -274,7 +274,7 @@ class TaskAdmin(EditableAdmin):
         tasks = list(queryset.only("name")[: limits.RUN_SELECTED + 1])
         if len(tasks) > limits.RUN_SELECTED:
             text = _("At most %d tasks can be run at once. Select fewer.") % limits.RUN_SELECTED
-            self.message_user(request, text, messages.ERROR)
+            self.message_error(request, text)
             return None
         if selects_unseen_rows(request):
             title = ngettext("Run %d task now?", "Run %d tasks now?", len(tasks)) % len(tasks)
@@ -285,9 +285,7 @@ class TaskAdmin(EditableAdmin):
         busy = dict(unfinished.exclude(task__overlap=Overlap.ALLOW).values_list("task", "task__overlap"))
         self.run_tasks(request, tasks)
         if size := len(tasks) - len(busy):
-            self.message_user(
-                request, ngettext("Queued %d run.", "Queued %d runs.", size) % size, messages.SUCCESS
-            )
+            self.message_success(request, ngettext("Queued %d run.", "Queued %d runs.", size) % size)
         for policy, label in Overlap.choices:
             text = _("These have a run that has not ended, so their policy applies (“%s”): {}.") % label
             self.warn_of(request, text, [task for task in tasks if busy.get(task.pk) == policy])
@@ -313,9 +311,7 @@ class TaskAdmin(EditableAdmin):
     def pause(self, request: HttpRequest, queryset: QuerySet[Task]) -> HttpResponse | None:
         """Asks first if other tasks would fail or stop running."""
         if not (tasks := list(queryset.filter(enabled=True).only("name"))):
-            self.message_user(
-                request, _("Nothing has changed: all that you chose was already paused."), messages.WARNING
-            )
+            self.message_warning(request, _("Nothing has changed: all that you chose was already paused."))
             return None
         impact = None if is_confirmed(request) else pipeline.impact_of_pausing([task.pk for task in tasks])
         if impact or selects_unseen_rows(request) or request.method != "POST":
@@ -324,9 +320,7 @@ class TaskAdmin(EditableAdmin):
             return self.confirm(request, tasks, "pause", title=title, button=button, impact=impact)
         size = api.remove_all(queryset)
         self.log_action(request, tasks, _("Paused."))
-        self.message_user(
-            request, ngettext("Paused %d task.", "Paused %d tasks.", size) % size, messages.SUCCESS
-        )
+        self.message_success(request, ngettext("Paused %d task.", "Paused %d tasks.", size) % size)
         return None
 
     def resume_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -337,7 +331,7 @@ class TaskAdmin(EditableAdmin):
     @admin.action(description=gettext_lazy("Resume selected tasks"), permissions=["pause"])
     def resume(self, request: HttpRequest, queryset: QuerySet[Task]) -> HttpResponse | None:
         if not (tasks := list(queryset.filter(enabled=False).only("name"))):
-            self.message_user(request, _("Nothing was resumed: it was not paused."), messages.WARNING)
+            self.message_warning(request, _("Nothing was resumed: it was not paused."))
             return None
         if selects_unseen_rows(request) or request.method != "POST":
             title = ngettext("Resume %d task?", "Resume %d tasks?", len(tasks)) % len(tasks)
@@ -346,9 +340,7 @@ class TaskAdmin(EditableAdmin):
         left = set(queryset.filter(enabled=False).values_list("pk", flat=True))
         resumed = [task for task in tasks if task.pk not in left]
         self.log_action(request, resumed, _("Resumed."))
-        self.message_user(
-            request, ngettext("Resumed %d task.", "Resumed %d tasks.", size) % size, messages.SUCCESS
-        )
+        self.message_success(request, ngettext("Resumed %d task.", "Resumed %d tasks.", size) % size)
         self.warn_of(
             request,
             _("Retired tasks are resumed only one at a time: {}."),
@@ -372,7 +364,7 @@ class TaskAdmin(EditableAdmin):
         """Warns if there are any tasks, with links to them in the place of `{}`."""
         if tasks:
             names = listing(map(self.get_links(request).task, tasks))
-            self.message_user(request, format_html(text, names), messages.WARNING)
+            self.message_warning(request, format_html(text, names))
 
     # Resetting and backfilling
 
@@ -384,7 +376,7 @@ class TaskAdmin(EditableAdmin):
         overrides = {each.token: each for each in source.resettable} if source else {}
         chosen = request.POST.getlist("field")
         if not overrides:
-            self.message_user(request, _("Nothing is overridden."), messages.WARNING)
+            self.message_warning(request, _("Nothing is overridden."))
         elif not chosen or set(chosen) - overrides.keys():
             notes = [_("The values have changed since you saw them. Nothing was reset.")] if chosen else []
             title, button = _("Reset to the values in the code?"), _("Reset to code")
@@ -401,11 +393,11 @@ class TaskAdmin(EditableAdmin):
             try:
                 names = declarations.reset(task, [overrides[token].name for token in chosen])
             except ValidationError as error:
-                self.message_error(request, error)
+                self.message_error(request, *error.messages)
             else:
                 text = _("Reset to code: %s.") % ", ".join(names)
                 self.log_action(request, [task], text)
-                self.message_user(request, text, messages.SUCCESS)
+                self.message_success(request, text)
         return self.redirect_to(request, task)
 
     def backfill_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -421,7 +413,7 @@ class TaskAdmin(EditableAdmin):
                 len(runs),
             ) % {**form.cleaned_data, "size": len(runs)}
             self.log_action(request, [task], text)
-            self.message_user(request, text, messages.SUCCESS)
+            self.message_success(request, text)
             return self.redirect_to(request, task)
         header = self.get_header_context(request, task, "backfill")
         return self.render(
@@ -484,9 +476,9 @@ class TaskAdmin(EditableAdmin):
         form.edges.save(task := form.instance)
         if task.on_timeout and not task.timeout:
             text = _("The task has no timeout, so its callback will never be called.")
-            self.message_user(request, text, messages.WARNING)
+            self.message_warning(request, text)
         if hint := validation.group_warning(task.group):
-            self.message_user(request, hint, messages.WARNING)
+            self.message_warning(request, hint)
         if task.enabled:
             self.warn_if_unable_to_run(request, [task.pk])
         elif change and "enabled" in form.changed_data:
@@ -522,9 +514,7 @@ class TaskAdmin(EditableAdmin):
         size = queryset.count()
         if question := self.delete_tasks(request, queryset):
             return question
-        self.message_user(
-            request, ngettext("Deleted %d task.", "Deleted %d tasks.", size) % size, messages.SUCCESS
-        )
+        self.message_success(request, ngettext("Deleted %d task.", "Deleted %d tasks.", size) % size)
         return None
 
     def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Task]) -> None:
@@ -544,7 +534,7 @@ class TaskAdmin(EditableAdmin):
                 with writing():
                     self.delete_queryset(request, Task.objects.filter(pk__in=ids).only("name"))
             except (ProtectedError, RestrictedError) as error:  # by a model of the site's own
-                self.message_user(request, error.args[0], messages.ERROR)
+                self.message_error(request, error.args[0])
                 return self.redirect_to_list(request)
             self.log_deletions(request, tasks)  # type: ignore[arg-type]
             return None

@@ -114,6 +114,16 @@ def state_label(run: Run) -> str:
     return str(STATES.get(run.state, run.state))
 
 
+def run_badge(run: Run) -> SafeString:
+    return badge(kind_of(run), state_label(run))
+
+
+def duration(value: timedelta | float | None) -> str:
+    if value is None:
+        return ""
+    return describe_duration(value if isinstance(value, timedelta) else timedelta(seconds=value))
+
+
 def outcome(run: Run) -> str:
     """The reason if there is one, else the state."""
     return str(REASONS.get(run.reason, run.reason)) or state_label(run)

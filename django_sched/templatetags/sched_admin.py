@@ -1,7 +1,6 @@
 """For the admin's templates."""
 
 from collections.abc import Iterable
-from datetime import timedelta
 from secrets import token_urlsafe
 from typing import Any
 
@@ -20,7 +19,6 @@ from django_sched.models import Hold, Node, Run, Task
 from django_sched.models.database import utcnow
 from django_sched.templatetags import display
 from django_sched.templatetags.display import Links
-from django_sched.text.durations import describe_duration
 
 LISTED = 100
 
@@ -34,18 +32,8 @@ register.filter(display.badge)
 register.filter(display.href)
 register.filter(display.kind_of)
 register.filter(display.run_tags)
-
-
-@register.filter
-def run_badge(run: Run) -> SafeString:
-    return display.badge(display.kind_of(run), display.state_label(run))
-
-
-@register.filter
-def duration(value: timedelta | float | None) -> str:
-    if value is None:
-        return ""
-    return describe_duration(value if isinstance(value, timedelta) else timedelta(seconds=value))
+register.filter(display.run_badge)
+register.filter(display.duration)
 
 
 @register.filter
