@@ -1,8 +1,9 @@
 """The queries behind `current_run()`, which a job makes from its worker."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from django.db.models import QuerySet
 
@@ -12,6 +13,8 @@ from django_sched.models import Dependency, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.rules.states import Needs, State
 
+T = TypeVar("T")
+
 Ending = tuple[str, str, Any, str]
 """A state, a reason, a result and an error."""
 
@@ -20,6 +23,16 @@ class RunDetails(NamedTuple):
     run_id: int
     task_id: int
     scheduled_for: datetime
+
+    def checked(self, query: "Callable[[RunDetails], T]", key: str, attempt: int) -> T:
+        """Make a query, and raise if the run has gone. A fail-over may have given its id to another run."""
+        answer = query(self)
+        same = Run.objects.filter(
+            task=self.task_id, scheduled_for=self.scheduled_for, key=key, attempt=attempt
+        )
+        if not same.filter(pk=self.run_id).exists():
+            raise Run.DoesNotExist(f"Run {self.run_id} is no longer in the database.")
+        return answer
 
     def run(self) -> Run:
         return Run.objects.get(pk=self.run_id)

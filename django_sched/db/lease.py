@@ -6,11 +6,13 @@ from django.db.models import Q
 
 from django_sched import conf
 from django_sched.db.batch import WriteBatch
+from django_sched.db.dialect import to_json
 from django_sched.db.sql import Sql
 from django_sched.models import Lease, Node
 from django_sched.models.database import DatabaseTime, utcnow
 
-RENEW = "UPDATE {lease} SET expires = {now} + %s WHERE name = %s AND holder = %s"
+RENEW = """UPDATE {lease} SET expires = {now} + %s, commits = %s
+    WHERE name = %s AND holder = %s AND commits >= %s"""
 AHEAD_SECONDS = 30
 """A lease that lasts this much longer than it could was written by a clock that has been set back since."""
 
@@ -20,14 +22,23 @@ class LeaseStore:
         self.sql, self.owner = sql, owner
         self.seconds = conf.get().lease.total_seconds()
         self.started_at = utcnow()
+        self._commits = 0
 
     def renew(self, batch: WriteBatch) -> None:
-        """The fence: the batch fails unless we hold the lease, and nobody can take it until the commit."""
-        batch.update_one("renew", RENEW, [self.seconds, Lease.SCHEDULER, self.owner])
+        """The fence: the batch fails unless we hold the lease, and nobody can take it until the commit.
+
+        It fails too if the database has forgotten our last commit, as after a fail-over or a restore. The ids
+        that the leader remembers may then belong to other rows.
+        """
+        batch.update_one("renew", RENEW, self._renewal())
 
     def keep(self) -> bool:
         """Renew the lease, and return whether we still held it."""
-        return self.sql.execute(RENEW, [self.seconds, Lease.SCHEDULER, self.owner]) == 1
+        return self.sql.execute(RENEW, self._renewal()) == 1
+
+    def committed(self) -> None:
+        """Call after each transaction in which the lease was taken or renewed."""
+        self._commits += 1
 
     def acquire(self) -> bool:
         """Take the lease if it is ours, has expired, or was written by a clock that was ahead."""
@@ -41,21 +52,29 @@ class LeaseStore:
             Lease.objects.bulk_create([Lease(name=Lease.SCHEDULER)], ignore_conflicts=True)
         if not lease.select_for_update(skip_locked=self.sql.can_skip_locked).values_list("pk"):
             return False  # its holder is in the middle of a turn
-        return bool(lease.filter(vacant).update(holder=self.owner, expires=now + self.seconds))
+        ours = {"holder": self.owner, "expires": now + self.seconds, "commits": self._commits + 1}
+        return bool(lease.filter(vacant).update(**ours))
 
     def release(self) -> None:
         Lease.objects.filter(name=Lease.SCHEDULER, holder=self.owner).update(holder="", expires=0)
 
-    def beat(self, **status: Any) -> None:
-        """Say that this process is alive. `status` has fields of `Node`."""
+    def beat(self, groups: dict[int, str], **status: Any) -> None:
+        """Say that this process is alive. The arguments are fields of `Node`."""
         own = "SELECT id FROM {node} WHERE id = %s"
         # If someone has locked the row, the beat is left out, and jobs go on.
         if self.sql.column(own + " FOR UPDATE SKIP LOCKED" * self.sql.can_skip_locked, [self.owner]):
             columns = ", ".join(f"{name} = %s" for name in status)
-            statement = f"UPDATE {{node}} SET seen = {{now}}, {columns} WHERE id = %s"
-            self.sql.execute(statement, [*status.values(), self.owner])
+            statement = f'UPDATE {{node}} SET seen = {{now}}, "groups" = %s, {columns} WHERE id = %s'
+            self.sql.execute(statement, [to_json(groups), *status.values(), self.owner])
         elif not self.sql.column(own, [self.owner]):
-            Node.objects.create(id=self.owner, started_at=self.started_at, seen=DatabaseTime(), **status)
+            Node.objects.create(
+                id=self.owner, started_at=self.started_at, seen=DatabaseTime(), groups=groups, **status
+            )
+
+    def groups_of_jobs(self) -> dict[int, str]:
+        """By run id, the limited group of each job that a live process had at its last beat."""
+        reported = Node.objects.alive().values_list("groups", flat=True)
+        return {int(run_id): group for groups in reported for run_id, group in (groups or {}).items()}
 
     def peers(self) -> list[Any]:
         """The other live schedulers. Also mends heartbeats that were written by a clock that was ahead."""
@@ -70,3 +89,6 @@ class LeaseStore:
 
     def leave(self) -> None:
         self.sql.execute("DELETE FROM {node} WHERE id = %s", [self.owner])
+
+    def _renewal(self) -> list[Any]:
+        return [self.seconds, self._commits + 1, Lease.SCHEDULER, self.owner, self._commits]

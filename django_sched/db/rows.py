@@ -136,6 +136,7 @@ class RunRow:
     snoozes: int = 0
     is_manual: bool = False
     interval_start: datetime | None = None
+    snoozed_for: timedelta | None = None
     # The planner's own:
     phase: Phase = Phase.QUEUED
     waiting_since: datetime | None = None

@@ -31,7 +31,7 @@ UNCLAIM = Update("unclaim", Run, ("id",), "state = 'pending', owner = '', starte
 SNOOZE = Update(
     "snooze",
     Run,
-    ("id", "due_at", "snoozes", "output"),
+    ("id", "due_at", "snoozed_for", "snoozes", "output"),
     "state = 'pending', owner = '', started_at = NULL, sent_at = NULL, waiting_for = 'time'",
     RUNNING_HERE,
 )
@@ -73,6 +73,7 @@ UNUSUAL = (
 SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigger", attempt, state,
     UTC(due_at) AS due_at, by_hand, ignore_prerequisites, sent_at IS NOT NULL AS sent, used,
     "key", own_kwargs, parts, repeats_parts, part, item, retries_used, snoozes,
+    snoozed_for,
     is_manual, UTC(interval_start) AS interval_start,
     waiting_for, UTC(waiting_until) AS waiting_until, cause_task_id, cause_run_id FROM {run}"""
 SELECT_SUMMARY = """SELECT r.id, r.task_id, UTC(r.scheduled_for) AS scheduled_for, r.attempt, r.state,
@@ -265,7 +266,7 @@ class RunStore:
         batch.update(SEND, [(run.id, run.used) for run in runs], now)
 
     def snooze(self, batch: WriteBatch, rows: list[Values]) -> None:
-        """Make runs of this process pending again. Each row is (id, due at, snoozes, output)."""
+        """Make runs of this process pending again. Each row is (id, due at, delay, snoozes, output)."""
         batch.update(SNOOZE, rows, self.owner)
 
     def fan_out(self, batch: WriteBatch, steps: list[RunRow]) -> None:
@@ -351,6 +352,7 @@ def _run_row(row: Any, task: TaskRow) -> RunRow:
         snoozes=row.snoozes,
         is_manual=bool(row.is_manual),
         interval_start=instant(row.interval_start),
+        snoozed_for=duration(row.snoozed_for),
     )
 
 

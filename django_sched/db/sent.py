@@ -43,11 +43,10 @@ class SentRuns:
         return self.sql.select(f"SELECT {COLUMNS} FROM {TABLES} WHERE t.id = %s AND {CLAIMABLE}", [run_id])
 
     def lock_first(self, run_ids: Iterable[int]) -> Any:
-        """Lock the lowest unclaimed, unlocked one of these runs. Returns its `id` and `snoozes`, or None."""
+        """Lock the lowest unclaimed, unlocked one of these runs. Returns what identifies it, or None."""
         features = self.sql.connection.features
         lock = "FOR UPDATE" * features.has_select_for_update
         skip = "SKIP LOCKED" * features.has_select_for_update_skip_locked
-        select = (
-            f"SELECT id, snoozes FROM {{run}} t WHERE id IN ({{ids}}) AND {UNCLAIMED} ORDER BY id LIMIT 1"
-        )
+        select = f"""SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "key", attempt, snoozes
+            FROM {{run}} t WHERE id IN ({{ids}}) AND {UNCLAIMED} ORDER BY id LIMIT 1"""
         return next(iter(self.sql.select(f"{select} {lock} {skip}", ids=run_ids)), None)

@@ -111,7 +111,7 @@ class Isolation:
         except (DatabaseError, Stale):
             raise
         except Exception as error:
-            self._blame(task_id, error)
+            self.blame(task_id, error)
             return None
 
     def read(self, task_ids: Iterable[int], query: Callable[[list[int]], Iterable[R]]) -> list[R]:
@@ -139,7 +139,7 @@ class Isolation:
     def avoid_locked(self, model: Model, task_by_row: Mapping[int, int]) -> None:
         """Set aside the tasks whose rows are locked. This finds them all at once, and without waiting."""
         for row_id in self.store.sql.locked(model, task_by_row):
-            self._blame(task_by_row[row_id], _("Another transaction has locked one of its rows."))
+            self.blame(task_by_row[row_id], _("Another transaction has locked one of its rows."))
             self._careful_until = time.monotonic() + CAREFUL_SECONDS
 
     def succeeds(self, work: Callable[..., object], *args: Any) -> bool:
@@ -171,7 +171,7 @@ class Isolation:
         for alternative in alternatives(items[0]) if alternatives else ():
             if not isinstance(other := self._in_savepoint(work, [alternative]), Exception):
                 return [other]
-        self._blame(task_of(items[0]), result)
+        self.blame(task_of(items[0]), result)
         return []
 
     def _in_savepoint(self, work: Callable[..., R], *args: Any) -> R | Exception:
@@ -185,7 +185,7 @@ class Isolation:
                 raise
             return error
 
-    def _blame(self, task_id: int, error: Exception | str) -> None:
+    def blame(self, task_id: int, error: Exception | str) -> None:
         if task_id in self.set_aside:
             return
         cause = error if isinstance(error, str) else f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -86,6 +86,7 @@ class Loop:
 
     def turn(self, *, edited: bool = True, beat: bool = False, sweep: bool = False) -> None:
         """`edited`: commands may be waiting. `beat`: show the state. `sweep`: look for unannounced edits."""
+        beat |= self.leading and not self._may_lead()  # the next leader needs to know our jobs
         now, edited = utcnow(), edited or beat or self._commands_left
         self.runner.collect()
         self.runner.in_doubt |= sweep  # a turn that we gave up on may have reached the database late
@@ -153,6 +154,7 @@ class Loop:
             self.leading, self.planner = lease.acquire(), None
             if self.leading:
                 self.isolation.load()
+                self.runner.in_doubt, self.refused = True, {}
 
     def _check_hold(self, now: datetime, *, edited: bool) -> None:
         """Have a planner exactly while this process leads and scheduling is not on hold."""
@@ -200,6 +202,7 @@ class Loop:
             busy=len(self.runner.runs),
             backlog=self.planner.queue.ready.size if self.planner else 0,
             longest_wait=self.planner.queue.ready.longest_wait(now) if self.planner else 0,
+            groups=self.runner.groups_of_jobs(),
             problem=problem.encode("ascii", "backslashreplace").decode(),
         )
         if (sweep or problem) and not self.remote:
@@ -211,6 +214,8 @@ class Loop:
 
     def _committed(self, sweep: bool) -> None:
         self.isolation.committed()
+        if self.leading:
+            self.store.lease.committed()
         if sweep:
             self.heartbeat.swept()
             reset_queries()

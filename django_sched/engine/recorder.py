@@ -88,10 +88,10 @@ class Recorder:
 
     def snooze(self, batch: WriteBatch, now: datetime, snoozed: Sequence[Finished]) -> None:
         """Make runs pending again, for a later time."""
-        rows: list[Values] = [
-            (run.id, now + max(timedelta(seconds=o.snooze), SHORTEST_SNOOZE), run.snoozes + 1, o.output)
-            for run, o in snoozed
-        ]
+        rows: list[Values] = []
+        for run, o in snoozed:
+            delay = max(timedelta(seconds=o.snooze), SHORTEST_SNOOZE)
+            rows.append((run.id, now + delay, delay, run.snoozes + 1, o.output))
         self.store.runs.snooze(batch, rows)
         self.events += [event_for(outcome) for _run, outcome in snoozed]
 

@@ -1,9 +1,9 @@
 """Claims, starts, watches and records runs, in a scheduler and in a remote executor's worker alike."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import Error as DatabaseError
 from django.utils.translation import gettext as _
@@ -164,6 +164,8 @@ class Runner:
             self._claimed += local
             return remote
 
+        if not self.runs.keys().isdisjoint(run.id for run in runs):
+            runs = self._without_ids_in_use(runs)
         if self.isolation.careful:
             self.isolation.avoid_locked(Run, {run.id: run.task.id for run in runs})
         return [run for sent in self.isolation.write(runs, write, lambda run: run.task.id) for run in sent]
@@ -187,9 +189,9 @@ class Runner:
         return [Event(run.id, run.task.id, run.task.name, RUNNING) for run in claimed]
 
     def stop_unwanted(self) -> None:
-        """Stop the jobs whose runs were cancelled, deleted, or given up as lost."""
+        """Stop the jobs whose runs were cancelled, deleted, forgotten, or given up as lost."""
         run_ids = self.executing.keys() - self._timed_out.keys()
-        rows = self.store.runs.status(run_ids)
+        rows = self._own_rows(run_ids)
         for run_id in run_ids:
             row = rows.get(run_id)
             if not row or row.reason or row.cancel_requested:
@@ -213,18 +215,41 @@ class Runner:
         for run_id, (name, _kind) in self.executing.items():
             self.pools[name].stop(run_id, Reason.INTERRUPTED)
 
+    def groups_of_jobs(self) -> dict[int, str]:
+        """By run id, the group of each job that counts for a limit."""
+        limits = conf.get().group_limits
+        return {run.id: run.task.group for run in self.runs.values() if run.task.group in limits}
+
+    def _own_rows(self, run_ids: Iterable[int]) -> dict[int, Any]:
+        rows = self.store.runs.status(run_ids)
+        return {run_id: row for run_id, row in rows.items() if row.owner == self.store.runs.owner}
+
+    def _without_ids_in_use(self, runs: list[RunRow]) -> list[RunRow]:
+        """Never own two runs with one id, so that the id and the owner always name one run.
+
+        A database that has forgotten a run, in a fail-over or a restore, may give its id to another. That one
+        waits until the first one's job has been stopped.
+        """
+        for run in runs:
+            if run.id in self.executing:
+                cause = _("The database has forgotten a job with the id of its run. That is being stopped.")
+                self.isolation.blame(run.task.id, cause)
+            elif run.id in self.runs:
+                self.isolation.dropped.add(run.task.id)
+        return [run for run in runs if run.id not in self.runs]
+
     def _compare_with_rows(self, batch: WriteBatch) -> list[int]:
         """Find out what became of writes that got no answer, and of runs that others have ended.
 
         Returns the runs that the leader must read again.
         """
-        rows = self.store.runs.status([*self._outcomes, *(run.id for run in self._claimed)])
+        rows = self.store.runs.status(self._outcomes)
         running_here = set(self.store.runs.running_here())
         self._claimed = [run for run in self._claimed if run.id in running_here]
         changed = [run_id for run_id in self._outcomes if run_id not in running_here]
         for run_id in changed:
             row, outcome = rows.get(run_id), self._outcomes[run_id]
-            if row and row.reason == Reason.LOST:
+            if row and row.reason == Reason.LOST and row.owner == self.store.runs.owner:
                 self._amendments[run_id] = outcomes.after_being_lost(self._outcomes.pop(run_id))
                 continue
             if not row:
@@ -240,7 +265,7 @@ class Runner:
     def _refuse_snoozes(self) -> None:
         """Turn a snooze into a failure if the run was cancelled meanwhile, or has reached the limit."""
         snoozed = [run_id for run_id, outcome in self._outcomes.items() if outcome.reason == SNOOZED]
-        for run_id, row in self.store.runs.status(snoozed).items():
+        for run_id, row in self._own_rows(snoozed).items():
             if row.cancel_requested:
                 reason, error = Reason.CANCELLED, _("The run was cancelled.")
             elif self.runs[run_id].snoozes >= limits.SNOOZES:

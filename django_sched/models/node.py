@@ -18,6 +18,8 @@ class Lease(models.Model):
     name = models.CharField(max_length=20, primary_key=True)
     holder = models.CharField(max_length=100, blank=True)
     expires = models.FloatField(default=0)  # in DatabaseTime
+    # How many transactions its holder has committed. A database that has fewer has forgotten some.
+    commits = models.BigIntegerField(default=0, db_default=0)
 
     objects = PrimaryQuerySet["Lease"].as_manager()
 
@@ -56,6 +58,8 @@ class Node(models.Model):
     backlog = models.PositiveIntegerField(_("backlog"), default=0)  # runs that lack only a worker
     longest_wait = models.FloatField(db_default=0, default=0)  # seconds that a run has waited for a worker
     problem = models.TextField(_("problem"), blank=True, db_default="", default="")  # why no worker starts
+    # By run id, the limited group of each job that it runs. A job outlasts the row of a deleted task's run.
+    groups = models.JSONField(null=True, editable=False)
     release = models.ForeignKey(
         Release, models.DO_NOTHING, null=True, editable=False, related_name="+", db_constraint=False
     )

@@ -47,6 +47,8 @@ class Run(models.Model):
     # Not PositiveIntegerField: PostgreSQL would prepare each check again for every statement.
     retries_used = models.IntegerField(**initially(0))
     snoozes = models.IntegerField(_("snoozes"), **initially(0))
+    # How long the latest snooze was to last. A `due_at` further off than that came from a wrong clock.
+    snoozed_for = models.DurationField(null=True, blank=True)
     # The W3C traceparent of the job's span, if it was traced.
     trace = models.CharField(max_length=55, blank=True, **initially(""))
     started_at = InstantField(_("started at"), null=True, blank=True)

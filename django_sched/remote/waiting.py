@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import groupby, islice
+from typing import Any
 
+from django_sched.db.dialect import instant
 from django_sched.db.rows import RunRow
 from django_sched.db.sent import SentRuns
 from django_sched.engine.isolation import Isolation
@@ -59,8 +61,7 @@ class WaitingRuns:
             if not row:
                 del self._batches[0]
                 continue
-            # Since it was read, another worker may have run it and put it back.
-            if row.id not in self._rows or row.snoozes:
+            if not _is_as_read(row, self._rows.get(row.id)):
                 self._read({pk: task_id for pk, task_id in batch.items() if pk >= row.id})
             for run_id in [pk for pk in batch if pk <= row.id]:  # other workers have the earlier ones
                 del batch[run_id]
@@ -77,3 +78,9 @@ class WaitingRuns:
             return self._store.runs.read(own, self._store.tasks.read(task_ids))
 
         self._rows = {run.id: run for run in self._isolation.read({task_by_run[pk] for pk in run_ids}, read)}
+
+
+def _is_as_read(row: Any, run: RunRow | None) -> bool:
+    """It is not if another worker has snoozed it since, or if a fail-over has given its id to another run."""
+    stored = row.task_id, instant(row.scheduled_for), row.key, row.attempt, row.snoozes
+    return run is not None and stored == (run.task.id, run.scheduled_for, run.key, run.attempt, run.snoozes)

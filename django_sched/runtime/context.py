@@ -107,11 +107,12 @@ class CurrentRun:
         details = import_module("django_sched.db.details").RunDetails(
             self.id, self.task_id, self.scheduled_for
         )
+        checked: Callable[[], T] = partial(details.checked, query, self.key, self.attempt)
         if not _in_event_loop():
-            return query(details)
+            return checked()
         context = copy_context()  # so that it is traced as the caller is
         context.run(job_connections.set, None)  # this connection is not the job's to close
-        in_context = partial(context.run, query, details)
+        in_context = partial(context.run, checked)
         if self.shared:
             return _shared_thread.submit(_reconnecting, in_context).result()
         with ThreadPoolExecutor(1) as thread:

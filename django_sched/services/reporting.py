@@ -25,6 +25,8 @@ from django_sched.text.durations import describe_duration
 logger = logging.getLogger("django_sched")
 
 T = TypeVar("T")
+Change = tuple[int, int, str]
+"""A run's id, its task's id, and its new state."""
 
 LOGGED_CHARACTERS = 2_000
 MAX_QUEUED = 100_000
@@ -43,7 +45,7 @@ def report(events: list[Event]) -> None:
         logger.handle(record)
     if _has_receivers():
         for batch in batched(events, 500):
-            _send_signals([(event.run_id, event.state) for event in batch])
+            _send_signals([_change(event) for event in batch])
 
 
 class Reporter:
@@ -63,7 +65,7 @@ class Reporter:
         self._log.put_events(events)
         if _has_receivers():
             for batch in batched(events, 500):
-                self._signals.put([(event.run_id, event.state) for event in batch], len(batch))
+                self._signals.put([_change(event) for event in batch], len(batch))
 
     def flush(self) -> None:
         """Wait until all that was reported has been logged and signalled."""
@@ -193,14 +195,14 @@ class ConsoleHandler(logging.Handler):
                 self._stream.flush()
 
 
-class SignalSender(QueueService[list[tuple[int, str]]]):
+class SignalSender(QueueService[list[Change]]):
     failure = "Signals cannot be sent, and will be tried again."
     overflow = "%d signals were dropped, because a receiver was blocked or too slow."
 
     def __init__(self) -> None:
         super().__init__("signals")
 
-    def handle(self, batch: list[tuple[int, str]]) -> None:
+    def handle(self, batch: list[Change]) -> None:
         _send_signals(batch)
 
 
@@ -283,17 +285,21 @@ def _has_receivers() -> bool:
     return signals.run_started.has_listeners(Run) or signals.run_finished.has_listeners(Run)
 
 
-def _send_signals(changes: list[tuple[int, str]]) -> None:
-    """Each change is a run's id and its new state."""
+def _change(event: Event) -> Change:
+    return event.run_id, event.task_id, event.state
+
+
+def _send_signals(changes: list[Change]) -> None:
     runs: dict[int, Run] = {}
-    stored, run_ids = Run.objects.select_related("task"), list({run_id for run_id, _ in changes})
+    stored, run_ids = Run.objects.select_related("task"), list({change[0] for change in changes})
     for run_id, error in isolating(lambda ids: runs.update(stored.in_bulk(ids)), run_ids).items():
         logger.warning("No signal is sent for run %d, because it cannot be read: %s", run_id, error)
-    for run_id, state in changes:
-        if run := runs.get(run_id):
+    for run_id, task_id, state in changes:
+        # A fail-over may have undone the change, or given the id to another run.
+        if (run := runs.get(run_id)) and run.task_id == task_id:
             if state == State.RUNNING:
                 signals.run_started.send_robust(Run, run=_as_started(run))
-            elif state != State.PENDING:
+            elif state != State.PENDING and run.has_ended:
                 signals.run_finished.send_robust(Run, run=run)
 
 

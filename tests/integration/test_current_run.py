@@ -180,12 +180,14 @@ def test_a_fake_run_has_every_attribute():
 @pytest.mark.django_db(transaction=True)
 def test_the_jobs_on_a_shared_loop_read_through_one_connection():
     task, opened = api.add("0 2 * * *", period_async), []
+    jobs = [job("", action=task.action, task_id=task.pk, attempt=number + 1) for number in range(20)]
+    for each in jobs:
+        task.runs.create(pk=each.run_id, scheduled_for=each.scheduled_for, attempt=each.attempt)
 
     def note(**kwargs):
         opened.append(1)
 
     async def main():
-        jobs = [job("", action=task.action, task_id=task.pk) for _ in range(20)]
         return await asyncio.gather(*map(execute_async, jobs))
 
     connection_created.connect(note)

@@ -69,14 +69,15 @@ def test_the_schedulers_threads_do_not_wait_for_a_blocked_log(reporter, unblock,
 
 def test_a_blocked_receiver_does_not_hold_up_the_log(transactional_db, reporter, caplog, monkeypatch):
     monkeypatch.setattr(reporting, "MAX_QUEUED", 2)
-    run, unblock = api.run_now(api.add("@manual", basic.nothing)), threading.Event()
+    run, unblock = api.cancel(api.run_now(api.add("@manual", basic.nothing))), threading.Event()
+    caplog.clear()
 
     def receiver(**kwargs):
         unblock.wait(30)
 
     signals.run_finished.connect(receiver)
     for count in range(1, 6):
-        reporter.report([completed(run.pk)])
+        reporter.report([completed(run.pk)._replace(task_id=run.task_id)])
         wait_for(lambda count=count: len(caplog.records) == count)
     unblock.set()
     reporter.stop()

@@ -14,7 +14,7 @@ class Groups:
 
     def __init__(self, limits: Mapping[str, int]) -> None:
         self.limits = limits
-        self._holders: dict[int, tuple[str, RunRow]] = {}
+        self._holders: dict[int, tuple[str, RunRow | None]] = {}
         self._taken = Counter[str]()
         self._deadlines: dict[int, datetime] = {}
 
@@ -34,7 +34,13 @@ class Groups:
 
     def holders(self, task_ids: Container[int] | None = None) -> list[RunRow]:
         """The runs that have a place: all, or those of these tasks."""
-        return [run for _group, run in self._holders.values() if task_ids is None or run.task.id in task_ids]
+        runs = [run for _group, run in self._holders.values() if run]
+        return [run for run in runs if task_ids is None or run.task.id in task_ids]
+
+    def keep_place(self, run_id: int, group: str, deadline: datetime) -> None:
+        """For a job whose task was deleted before this process led."""
+        self._holders[run_id], self._deadlines[run_id] = (group, None), deadline
+        self._taken[group] += 1
 
     def tasks_deleted(self, task_ids: Container[int], deadline: datetime) -> None:
         """Their running jobs keep their places until their owners report, or at most until the deadline."""

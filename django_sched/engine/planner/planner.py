@@ -56,6 +56,10 @@ class Planner:
         self._by_clock = by_clock
         self._blind_since: datetime | None = self.now
         self._next_full_check: datetime | None = None
+        jobs = store.lease.groups_of_jobs() if conf.get().group_limits else {}
+        deadline = self.now + conf.get().kill_grace + conf.get().lease
+        for run_id in jobs.keys() - store.runs.status(jobs).keys():
+            self.queue.groups.keep_place(run_id, jobs[run_id], deadline)
 
     def learn(self, completed: Iterable[int], runs: Iterable[int], tasks: Iterable[int]) -> None:
         """Take note of runs that have completed, and of other runs and tasks that have changed."""

@@ -92,10 +92,12 @@ def is_deferred(run: RunRow, now: datetime) -> bool:
 
 def corrected_due_at(run: RunRow, now: datetime) -> datetime | None:
     """An earlier `due_at`, if the task's jitter or retry delay, or the clock, has been put right since."""
-    if not run.due_at or run.due_at <= now or run.snoozes:
+    if not run.due_at or run.due_at <= now:
         return None
     task = run.task
-    if run.retries_used:
+    if run.snoozes:
+        latest = now + run.snoozed_for if run.snoozed_for else run.due_at
+    elif run.retries_used:
         latest = now + backoff(task.retry_delay, task.id, run.scheduled_for, run.retries_used)
     else:
         latest = max(now, due_at(task.id, task.jitter, run.scheduled_for))

@@ -78,3 +78,13 @@ def part(failures, journal):
 def hold_write_lock(journal):
     with writing():
         work(journal, seconds=600)
+
+
+def answer(journal, until, value):
+    print(value)
+    work(journal, until=until)
+    return value
+
+
+def input_from(name):
+    return api.current_run().results[name]
