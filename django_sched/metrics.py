@@ -17,7 +17,7 @@ from django.views.decorators.http import require_safe
 from django_sched import conf, health, limits
 from django_sched.models import Cursor, Run, Task
 from django_sched.models.database import utcnow
-from django_sched.models.latest import latest_first, own_runs, so_far
+from django_sched.models.latest import NEWEST_FIRST, for_the_task, latest_outcome, own_runs, so_far
 from django_sched.models.unreadable import read_columns
 from django_sched.rules.states import UNFINISHED, State
 
@@ -108,11 +108,13 @@ def _totals() -> Iterator[GaugeMetricFamily]:
     yield _family("recent_runs", "Ended runs that were due in the last hour.", ["state"], rows)
 
 
+def _successes() -> QuerySet[Run]:
+    return own_runs(Run.objects.filter(task=OuterRef("pk"), reason="", finished_at__isnull=False))
+
+
 def _tasks_with_series() -> QuerySet[Task]:
     """The enabled tasks, without the `@at` and `once` tasks that have completed."""
-    completed = Exists(
-        own_runs(Run.objects.filter(task=OuterRef("pk"), reason="", finished_at__isnull=False))
-    )
+    completed = Exists(for_the_task(_successes()))
     return Task.objects.filter(enabled=True).exclude(cursor__done=True).exclude(PAST_AT & completed)
 
 
@@ -122,14 +124,19 @@ def _readable(rows: QuerySet[Any], ids: Iterable[int], *columns: str) -> dict[in
 
 
 def _by_task() -> Iterator[GaugeMetricFamily]:
-    ended = latest_first(Run.objects.filter(task=OuterRef("pk"), finished_at__isnull=False)).values("pk")
+    ended = Run.objects.filter(finished_at__isnull=False)
+    successful = _successes().order_by(*NEWEST_FIRST).values("pk")
+    has_plain_runs = Exists(for_the_task(own_runs(ended)).filter(task=OuterRef("pk")))
+    success = Case(
+        When(has_plain_runs, then=Subquery(for_the_task(successful)[:1])), default=Subquery(successful[:1])
+    )
     # An `@at` task that failed comes last, so that however many there are, they displace no other.
     chosen = _tasks_with_series().order_by(Case(When(PAST_AT, then=1), default=0), "pk")
     ids = list(chosen.values_list("pk", flat=True)[: limits.METRIC_TASKS])
     tasks = (
         Task.objects.filter(pk__in=ids)
         .order_by("pk")
-        .values_list("pk", "name", Subquery(ended[:1]), Subquery(ended.filter(reason="")[:1]))
+        .values_list("pk", "name", latest_outcome(ended, "pk"), success)
     )
     next_at = _readable(Cursor.objects.filter(next_at__isnull=False), ids, "next_at")
     wanted = {pk for task in tasks for pk in task[2:] if pk}

@@ -10,7 +10,8 @@ from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
 from django_sched.models import Run, Task
-from django_sched.models.latest import NEWEST_FIRST, latest_first, own_runs
+from django_sched.models import latest as latest_runs
+from django_sched.models.latest import NEWEST_FIRST, own_runs
 from django_sched.rules.states import State
 
 LIGHT = (
@@ -64,10 +65,9 @@ def progress(step: Run) -> Progress:
     return Progress(step.parts or 0, done, sizes[State.FAILED], sizes[State.RUNNING])
 
 
-def latest_outcome(column: str, which: Q | None = None) -> Subquery:
+def latest_outcome(column: str, which: Q | None = None) -> Any:
     """For a queryset of tasks: this column of the latest run that counts for each one's state."""
-    runs = latest_first(Run.objects.filter(which or Q(), task=OuterRef("pk")))
-    return Subquery(runs.values(column)[:1])
+    return latest_runs.latest_outcome(Run.objects.filter(which or Q()), column)
 
 
 def of_each(task_ids: Collection[int], *values: Any) -> dict[int, list[Any]]:

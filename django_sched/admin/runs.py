@@ -1,6 +1,5 @@
 """The admin of runs, which are read, cancelled and retried, but never edited."""
 
-import json
 from typing import Any
 
 from django.contrib import admin
@@ -30,6 +29,7 @@ from django_sched.templatetags.display import (
     run_badge,
     run_tags,
 )
+from django_sched.text.results import result_text
 from django_sched.text.user_input import without_colour
 
 CANCELLABLE = Q(state__in=UNFINISHED, cancel_requested=False)
@@ -114,7 +114,7 @@ class RunAdmin(ReadOnlyAdmin):
             root_cause=explain.root_cause(run),
             output=without_colour(run.output),
             traceback=explain.split_error(run)[1],
-            result=None if run.result is None else json.dumps(run.result, indent=2, ensure_ascii=False),
+            result=result_text(run.stored_result, indent=2),
             waited=run.started_at and run.started_at - (run.due_at or run.scheduled_for),
             arguments=self.describe_arguments(request, run),
             **self.get_fan_out_context(request, run),

@@ -12,6 +12,7 @@ from django.apps import apps
 from django_sched.editing.scheduled import Wait, scheduled
 from django_sched.runtime.context import current_run
 from django_sched.runtime.exceptions import Skip, Snooze
+from django_sched.text.results import ResultNotStored
 
 _MODULES = {
     "django_sched.api.backfilling": "backfill backfill_times",
@@ -67,6 +68,7 @@ def _load(name: str) -> Any:
 
 
 __all__ = [
+    "ResultNotStored",
     "Scheduler",
     "Skip",
     "Snooze",

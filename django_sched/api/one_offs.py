@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
+from types import EllipsisType
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -72,13 +73,13 @@ def run_at(
     return run
 
 
-def cancel_pending(task: TaskRef, key: Key | None = None, *, by: str = "") -> int:
+def cancel_pending(task: TaskRef, key: Key | EllipsisType = ..., *, by: str = "") -> int:
     """Cancel a task's pending runs, or the one with this key. Returns how many it cancelled."""
     with writing():
         task = get_task(task)
         keys = RunKey.objects.filter(task=task)
         pending = Run.objects.filter(task=task, state=State.PENDING, part=None)
-        if key is not None:
+        if key is not ...:
             keys, pending = keys.filter(key=(key := checked_key(key))), pending.filter(key=key)
             at = locks.for_update(keys).values_list("scheduled_for", flat=True).first()
             # Runs that follow a one-off run, and its late retries, have a key but no row for it.
@@ -90,7 +91,7 @@ def cancel_pending(task: TaskRef, key: Key | None = None, *, by: str = "") -> in
 def _read_task(store: OneOffStore, task: TaskRef) -> Task:
     """Read the task with one quick query, if it is named in a usual way."""
     ref = task_key(task)
-    is_plain = ref.isascii() and ref.isprintable() if isinstance(ref, str) else 0 < ref < 2**63
+    is_plain = ref.isascii() and ref.isprintable() if isinstance(ref, str) else 0 < (ref or 0) < 2**63
     return (is_plain and store.read_task(ref)) or get_task(task)
 
 
@@ -136,6 +137,8 @@ def _read_time(when: Any, task: Task, now: datetime) -> datetime:
 
 def checked_key(key: Any) -> str:
     try:
+        if key is None:
+            raise ValidationError(_("The key is None. To select without it, leave it out."))
         if isinstance(key, bool) or not isinstance(key, Key):
             raise ValidationError(_("A key is text, an integer or a UUID, not a %s.") % type(key).__name__)
         text = str(key).strip()

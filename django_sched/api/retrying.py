@@ -10,6 +10,7 @@ from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
 from django_sched.rules.states import Reason, State, Trigger
+from django_sched.text.results import Marker, recognised
 
 
 def retry(
@@ -58,6 +59,8 @@ def _plan_part(last: Run, new: Run, builder: PlanBuilder) -> None:
     step = Run(task_id=last.task_id, scheduled_for=last.scheduled_for, key=last.step_key).attempts().last()
     if not step or not step.part_runs().filter(pk=last.pk).exists():
         raise ValidationError(_("This part no longer belongs to its step. Retry the step instead."))
+    if isinstance(recognised(last.item), Marker):  # only 0.2.0 made such parts
+        raise ValidationError(_("This part's item was not stored. Rerun its source instead."))
     new.part, new.item, new.used, new.ignore_prerequisites = last.part, last.item, last.used, True
     if step.has_ended:
         gathering = builder.add_attempt(step)

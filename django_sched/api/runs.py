@@ -88,7 +88,7 @@ def own_arguments(task: Task, kwargs: Mapping[str, Any] | None) -> dict[str, Any
         check_storable(own)
     except ValidationError as error:
         raise ValidationError({"kwargs": error.messages}) from None
-    return {"own_kwargs": own, "kwargs": task.kwargs | own}
+    return {"own_kwargs": own or None, "kwargs": task.kwargs | own}
 
 
 def check_by(by: str) -> None:

@@ -18,6 +18,7 @@ from django_sched.models import Hold, Node, Run
 from django_sched.models.database import alias
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration, format_duration
+from django_sched.text.results import result_text
 
 POLL_SECONDS = 0.2
 LEASES_TO_WAIT = 3
@@ -55,7 +56,9 @@ def outcome(run: Run) -> str:
     text = _("Run %(id)d completed in %(time)s.") % (
         values | {"time": describe_duration(run.duration or timedelta())}
     )
-    return text if run.result is None else text + " " + _("Result: %s") % json_text(run.result)
+    return (
+        text if run.stored_result is None else text + " " + _("Result: %s") % result_text(run.stored_result)
+    )
 
 
 def unseen(shown: str, output: str) -> str:

@@ -24,13 +24,14 @@ from django_sched.models.database import alias, utcnow
 from django_sched.models.latest import NEWEST_FIRST, so_far
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration, parse_duration
+from django_sched.text.results import result_text
 from django_sched.text.user_input import quoted
 
 LISTED = (
     *("id", "task_id", "scheduled_for", "key", "attempt", "trigger", "state", "reason"),
     *("started_at", "finished_at", "duration", "covers", "part", "parts"),
 )
-DETAILS = ("requested_by", "cancel_requested", "args", "kwargs", "item", "result", "error", "output")
+DETAILS = ("requested_by", "cancel_requested", "args", "kwargs", "item", "error", "output")
 
 
 def declare(subcommands: Subcommands) -> None:
@@ -131,8 +132,16 @@ def _table(console: Console, rows: list[dict[str, Any]]) -> None:
     console.table(headings, ([row[name] for name in headings] for row in cells))
 
 
+def _details(run: Run) -> dict[str, Any]:
+    [row] = _rows([run], LISTED + DETAILS)
+    try:
+        return row | {"result": run.result}
+    except api.ResultNotStored as error:
+        return row | {"result_not_stored": error.marker.text}
+
+
 def _answer(console: Console, run: Run) -> None:
-    console.answer(_rows([run], LISTED + DETAILS)[0])
+    console.answer(_details(run))
 
 
 def list_runs(console: Console, options: Namespace) -> None:
@@ -172,7 +181,7 @@ def show(console: Console, options: Namespace) -> None:
     run = find_run(options.run)
     cause = SetAside.objects.filter(task=run.task_id).values_list("cause", flat=True).first() or ""
     parts = Counter(run.part_runs().values_list("state", flat=True)) if run.parts else {}
-    [row] = _rows([run], LISTED + DETAILS)
+    row = _details(run)
     console.answer(row | {"set_aside": cause, "part_states": parts})
     _table(console, [row])
     if cause:
@@ -187,7 +196,7 @@ def show(console: Console, options: Namespace) -> None:
         _("Arguments"): following.json_text(run.args or None),
         _("Keyword arguments"): following.json_text(run.kwargs or None),
         _("Item"): following.json_text(run.item),
-        _("Result"): following.json_text(run.result),
+        _("Result"): result_text(run.stored_result),
         _("Output"): run.output,
         _("Error"): run.error,
     }
@@ -270,7 +279,7 @@ def cancel(console: Console, options: Namespace) -> None:
 
 
 def cancel_pending(console: Console, options: Namespace) -> None:
-    number = api.cancel_pending(find_task(options.task), options.key, by=user())
+    number = api.cancel_pending(find_task(options.task), ... if options.all else options.key, by=user())
     console.answer({"cancelled": number})
     if options.key is not None and not number:
         raise CommandError(_("No pending run has the key %s.") % quoted(options.key), returncode=Exit.FAILED)

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import F, OuterRef, QuerySet, Subquery
+from django.db.models import F, QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
@@ -17,7 +17,7 @@ from django_sched.editing.writer import refuse_dependents
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.forecast import forecast
-from django_sched.models.latest import latest_first
+from django_sched.models.latest import latest_outcome
 from django_sched.models.storable import StorageCheck
 from django_sched.models.unreadable import read
 from django_sched.rules.states import State
@@ -56,7 +56,6 @@ def declare(subcommands: Subcommands) -> None:
 
 
 def list_tasks(console: Console, options: Namespace) -> None:
-    latest = latest_first(Run.objects.filter(task=OuterRef("pk")))
     chosen = filtered(options)
     chosen = (
         chosen.none() if StorageCheck().problem(options.text) else chosen.filter(name__icontains=options.text)
@@ -65,7 +64,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
         chosen.only(*LISTED, *Timing._fields)
         .annotate(retired=F("declaration__retired"), set_aside_for=F("set_aside__cause"))
         .annotate(calendar_name=F("calendar__name"))
-        .annotate(last_state=Subquery(latest.values("state")[:1]))
+        .annotate(last_state=latest_outcome(Run.objects.all(), "state"))
     )
     positions = forecast(tasks)
     rows: list[dict[str, Any]] = [

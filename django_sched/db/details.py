@@ -11,12 +11,14 @@ from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.models import Dependency, Run, Task
 from django_sched.models.database import batched, utcnow
+from django_sched.models.latest import for_the_task
 from django_sched.rules.states import Needs, State
+from django_sched.text.results import ResultNotStored
 
 T = TypeVar("T")
 
 Ending = tuple[str, str, Any, str]
-"""A state, a reason, a result and an error."""
+"""A state, a reason, a result and an error. For a result that was not stored, the exception to raise."""
 
 
 class RunDetails(NamedTuple):
@@ -44,9 +46,8 @@ class RunDetails(NamedTuple):
         return Pipelines(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
 
     def last_success(self) -> datetime | None:
-        earlier = Run.objects.filter(
-            task=self.task_id, key="", state=State.COMPLETED, scheduled_for__lt=self.scheduled_for
-        )
+        completed = Run.objects.filter(task=self.task_id, key="", state=State.COMPLETED)
+        earlier = for_the_task(completed).filter(scheduled_for__lt=self.scheduled_for)
         return earlier.order_by("-scheduled_for").values_list("scheduled_for", flat=True).first()
 
     def prerequisites(self) -> dict[str, Ending | None]:
@@ -82,9 +83,12 @@ def _ending(runs: list[Run], needs_all: bool) -> Ending | None:
     if not runs:
         return None
     worst = min(runs, key=lambda run: (run.state != State.FAILED, run.state == State.COMPLETED))
-    results = [_result(run) for run in runs]
-    return worst.state, worst.reason, results if needs_all else results[-1], worst.error
+    try:
+        result = [_result(run) for run in runs] if needs_all else _result(runs[-1])
+    except ResultNotStored as error:
+        result = error
+    return worst.state, worst.reason, result, worst.error
 
 
 def _result(run: Run) -> Any:
-    return run.result if run.parts is None else list(run.part_runs().values_list("result", flat=True))
+    return run.result if run.parts is None else [part.result for part in run.part_runs().only("result")]

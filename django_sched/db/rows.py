@@ -153,7 +153,7 @@ class RunRow:
     @property
     def is_last_if_completed(self) -> bool:
         """Whether its success makes its `once` task done."""
-        return self.task.timing.once and not self.key
+        return self.task.timing.once and not (self.key or self.own_kwargs)
 
     def arguments(self) -> tuple[str, str]:
         """The `args` and `kwargs` to call the job with, as JSON."""

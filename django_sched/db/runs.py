@@ -247,7 +247,7 @@ class RunStore:
         unusual: list[RunRow] = []
         for run in runs:
             is_unusual = run.by_hand or run.ignore_prerequisites or run.skipped or run.retries_used
-            (unusual if is_unusual or run.is_manual else usual).append(run)
+            (unusual if is_unusual or run.is_manual or run.own_kwargs else usual).append(run)
         ids = self.sql.insert(Run, NEW + UNUSUAL, [(*_new(run), *_unusual(run)) for run in unusual], key=4)
         ids += self.sql.insert(Run, NEW, [_new(run) for run in usual], key=4)
         for run, run_id in zip(unusual + usual, ids, strict=True):

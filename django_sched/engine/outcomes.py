@@ -8,6 +8,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.executors.messages import Outcome
 from django_sched.text.durations import describe_duration
+from django_sched.text.results import marker_text
 
 
 def after_being_lost(outcome: Outcome) -> Outcome:
@@ -45,8 +46,8 @@ def reduced(outcome: Outcome) -> Iterator[Outcome]:
     ]
     results = [outcome.result]
     if outcome.result:
-        note = json.dumps(_("[result not stored: the database refused it]"))
-        results += [json.dumps(json.loads(outcome.result)), note, None]
+        note = json.dumps(marker_text(_("the database refused it")))
+        results += [json.dumps(json.loads(outcome.result)), note]
     for (error, output), result in product(dict.fromkeys(texts), dict.fromkeys(results)):
         if (other := outcome._replace(error=error, output=output, result=result)) != outcome:
             yield other

@@ -9,6 +9,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.translation import gettext as _
 
 from django_sched import limits
+from django_sched.text.results import marker_text
 
 _MARK_ROOM = 200
 _JSON_DEPTH = 30  # MariaDB refuses anything much deeper
@@ -67,8 +68,7 @@ def _not_stored(why: str, value: Any) -> str:
         preview = _preview.repr(value)
     except Exception:
         preview = type(value).__name__
-    mark = _("[result not stored: %(why)s]") % {"why": why}
-    return _encoder.encode(storable(f"{mark} {preview}"[:2000]))
+    return _encoder.encode(storable(f"{marker_text(why)} {preview}"[:2000]))
 
 
 class Output:

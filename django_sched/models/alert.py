@@ -12,6 +12,8 @@ class Alert(models.Model):
     class Kind(models.TextChoices):
         FAILED = "failed", _("Failed")
         STUCK = "stuck", _("Stuck")
+        # A run with arguments of its own. Nothing can recover from that, so it is never `ongoing`.
+        RUN_FAILED = "run_failed", _("One run failed")
 
     task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
     kind = models.CharField(max_length=10, choices=Kind)

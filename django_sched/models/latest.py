@@ -2,7 +2,8 @@
 
 from typing import Any, TypeVar
 
-from django.db.models import QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models.functions import Coalesce
 
 from django_sched.models.database import utcnow
 from django_sched.rules.states import Reason, State, Trigger
@@ -28,6 +29,16 @@ def own_runs(runs: Runs) -> Runs:
     return whole.exclude(trigger=Trigger.ONE_OFF, reason=Reason.CANCELLED, due_at=None)
 
 
-def latest_first(runs: Runs) -> Runs:
-    """Order one task's runs so that the first is its latest. Skipped runs do not count."""
-    return own_runs(runs).exclude(state=State.SKIPPED).order_by(*NEWEST_FIRST)
+def for_the_task(runs: Runs) -> Runs:
+    """Leave out the runs that have arguments of their own, because those speak only for themselves."""
+    return runs.filter(own_kwargs__isnull=True)
+
+
+def latest_outcome(runs: QuerySet[Any], column: str) -> Coalesce:
+    """For a queryset of tasks: a column, never null, of the one among `runs` that gives each its state.
+
+    Skipped runs do not count. A run with arguments of its own counts only if the task has no other kind.
+    """
+    counted = own_runs(runs).filter(task=OuterRef("pk")).exclude(state=State.SKIPPED)
+    latest_first = counted.order_by(*NEWEST_FIRST).values(column)
+    return Coalesce(Subquery(for_the_task(latest_first)[:1]), Subquery(latest_first[:1]))

@@ -9,11 +9,48 @@ from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.fields import InstantField, NameField
 from django_sched.models.task import Task
 from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
+from django_sched.text.results import Marker, ResultNotStored, recognised
 
 
 def initially(value: Any) -> dict[str, Any]:
     """A default that the database knows too, so that the engine's inserts can leave the column out."""
     return {"default": value, "db_default": value}
+
+
+class ResultField(models.JSONField):
+    """`run.result` raises for a marker. Like a foreign key, it has a second attribute with the raw value."""
+
+    def get_attname(self) -> str:
+        return "stored_result"
+
+    def get_attname_column(self) -> tuple[str, str]:
+        return self.get_attname(), self.name
+
+    def contribute_to_class(self, cls: type[models.Model], name: str, private_only: bool = False) -> None:
+        super().contribute_to_class(cls, name, private_only)
+        setattr(cls, name, property(self._read, self._write))
+
+    def _read(self, run: "Run") -> Any:
+        if isinstance(value := recognised(run.stored_result), Marker):
+            raise ResultNotStored(run.pk, value)
+        return value
+
+    def _write(self, run: "Run", value: Any) -> None:
+        run.stored_result = value
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        return recognised(super().from_db_value(value, expression, connection))
+
+    def get_prep_value(self, value: Any) -> Any:
+        return value.text if isinstance(value, Marker) else value
+
+    def value_from_object(self, obj: Any) -> Any:
+        return self.get_prep_value(obj.stored_result)
+
+    def deconstruct(self) -> Any:
+        """To migrations it is a plain `JSONField`, so they see what is stored."""
+        name, _path, args, kwargs = super().deconstruct()
+        return name, "django.db.models.JSONField", args, kwargs
 
 
 class Run(models.Model):
@@ -37,6 +74,7 @@ class Run(models.Model):
     args = models.JSONField(_("arguments"), null=True, blank=True)
     kwargs = models.JSONField(_("keyword arguments"), null=True, blank=True)
     # Keyword arguments that are laid over the task's when the job starts. Retries keep them.
+    # A run that has any speaks only for itself, and so do those that follow it, which have an empty dict.
     own_kwargs = models.JSONField(null=True, blank=True)
     # A fan-out has one run for the step, which calls no job, and one for each item, which is a part.
     parts = models.IntegerField(_("parts"), null=True, blank=True)
@@ -55,7 +93,8 @@ class Run(models.Model):
     finished_at = InstantField(_("finished at"), null=True, blank=True)
     duration = models.DurationField(_("duration"), null=True, blank=True)
     error = models.TextField(_("error"), blank=True, **initially(""))
-    result = models.JSONField(_("result"), null=True, blank=True)
+    result = ResultField(_("result"), null=True, blank=True)
+    stored_result: Any
     output = models.TextField(_("output"), blank=True, **initially(""))
     progress_done = models.BigIntegerField(null=True, blank=True)
     progress_total = models.BigIntegerField(null=True, blank=True)

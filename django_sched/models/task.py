@@ -15,7 +15,7 @@ from django_sched.models import derived, validation
 from django_sched.models.database import utcnow, writing
 from django_sched.models.fields import InstantField, NameField, TextDurationField, one_of
 from django_sched.models.forecast import forecast
-from django_sched.models.latest import latest_first
+from django_sched.models.latest import latest_outcome
 from django_sched.models.storable import StorageCheck
 from django_sched.models.tags import TagsField
 from django_sched.models.unreadable import Readable, read
@@ -253,7 +253,10 @@ class Task(Readable):
 
     @property
     def state(self) -> str:
-        return latest_first(self.runs.all()).values_list("state", flat=True).first() or State.PENDING.value
+        latest = Task.objects.filter(pk=self.pk).values_list(
+            latest_outcome(self.runs.all(), "state"), flat=True
+        )
+        return latest.first() or State.PENDING.value
 
 
 @receiver(post_save, sender=Task)

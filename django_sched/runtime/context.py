@@ -1,18 +1,19 @@
 """What a job can learn about, and say about, the run that it is part of."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, Token, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from django.db import InterfaceError, OperationalError, connections
 
 from django_sched.runtime.transactions import job_connections
+from django_sched.text.results import ResultNotStored
 
 if TYPE_CHECKING:
     from django_sched.db.details import RunDetails
@@ -38,6 +39,40 @@ class Prerequisite(NamedTuple):
     reason: str = ""
     result: Any = None
     error: str = ""
+
+
+class _WithoutResult(Prerequisite):
+    """Its result was not stored. The tuple holds the exception in that place, and every way to it raises."""
+
+    def _raise(self, *args: Any) -> Any:
+        _state, _reason, not_stored, _error = cast(Any, tuple.__iter__(self))
+        raise not_stored
+
+    result, __getitem__, __iter__ = property(_raise), _raise, _raise
+
+
+class _Results(Mapping[str, Any]):
+    """Reads each result only when it is asked for, so that one which was not stored spoils no other."""
+
+    def __init__(self, prerequisites: dict[str, Prerequisite]) -> None:
+        self._prerequisites = prerequisites
+
+    def __getitem__(self, name: str) -> Any:
+        return self._prerequisites[name].result
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._prerequisites
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._prerequisites)
+
+    def __len__(self) -> int:
+        return len(self._prerequisites)
+
+
+def _prerequisite(state: str, reason: str = "", result: Any = None, error: str = "") -> Prerequisite:
+    kind = _WithoutResult if isinstance(result, ResultNotStored) else Prerequisite
+    return kind(state, reason, result, error)
 
 
 @dataclass
@@ -89,12 +124,16 @@ class CurrentRun:
     def prerequisites(self) -> dict[str, Prerequisite]:
         """How each prerequisite ended, by task name."""
         endings = self.read(lambda details: details.prerequisites())
-        return {name: Prerequisite(*ending or [MISSING]) for name, ending in endings.items()}
+        return {name: _prerequisite(*ending or [MISSING]) for name, ending in endings.items()}
 
     @cached_property
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Mapping[str, Any]:
         """What the prerequisites' runs returned, by task name."""
-        return {name: each.result for name, each in self.prerequisites.items() if each.state != MISSING}
+        results = _Results({name: each for name, each in self.prerequisites.items() if each.state != MISSING})
+        try:
+            return dict(results)
+        except ResultNotStored:
+            return results
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Say how far the job has got. Cheap enough to call for every item."""

@@ -10,7 +10,7 @@ from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.models import Cursor, Dependency, Run, Task
-from django_sched.models.latest import own_runs, so_far
+from django_sched.models.latest import for_the_task, own_runs, so_far
 from django_sched.rules.states import UNFINISHED, Needs, State
 from django_sched.rules.timing import INSTANT
 
@@ -50,7 +50,8 @@ def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
     runs = own_runs(Run.objects.filter(task=OuterRef("pk"))).order_by("-scheduled_for")
     latest = [
         Subquery(some.values("scheduled_for")[:1])
-        for history in (runs, runs.filter(key=""))  # a one-off run is no input for a scheduled dependent
+        # The task's state and its dependents' inputs come from runs without a key or arguments of their own.
+        for history in (runs, for_the_task(runs.filter(key="")))
         for some in (
             history,
             history.exclude(state=State.SKIPPED),

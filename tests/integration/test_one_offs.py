@@ -267,3 +267,12 @@ def test_the_command_line_refuses_bad_arguments(typed, cause):
     api.add("@manual", basic.echo, name="echo")
     result = sched("run", "echo", "--kwargs", typed)
     assert (result.code, cause in result.err, Run.objects.count()) == (2, True, 0)
+
+
+def test_a_key_that_is_none_cancels_nothing(world):
+    run = api.run_at(world.add("reminder"), DAY, key=7)
+
+    with pytest.raises(ValidationError, match="The key is None"):
+        api.cancel_pending("reminder", key=None)
+
+    assert Run.objects.get(pk=run.pk).state == "pending"

@@ -107,7 +107,7 @@ class Occurrences:
 
     def _let_in(self, run: RunRow) -> bool:
         """Apply the overlap policy. Returns whether the run may go ahead."""
-        if run.key:
+        if run.key or run.own_kwargs:
             return True
         task_id = run.task.id
         known, unstored = self.queue.ahead(task_id), self._unstored[task_id]
@@ -166,6 +166,7 @@ class Occurrences:
         self._followed.add((task.id, at, cause.key))
         run = RunRow(task, at, trigger, policies.due_at(task.id, task.jitter, at), key=cause.key)
         run.is_manual = cause.is_manual
+        run.own_kwargs = "{}" if cause.own_kwargs else None  # so that it too speaks only for itself
         self.decisions.new.append(run)
         if task.timing.enabled:
             return run if self._let_in(run) else None

@@ -67,9 +67,8 @@ class RunQueue:
         """The task's runs that count for its overlap policy."""
         if not (own := self.tasks.get(task_id)):
             return ()
-        if len(own.line) + len(own.active) == len(own.runs):
-            return own.runs.values()
-        return [*own.active.values(), *(own.runs[run_id] for _at, run_id in own.line)]
+        in_turn = [*own.active.values(), *(own.runs[run_id] for _at, run_id in own.line)]
+        return [run for run in in_turn if not run.own_kwargs]
 
     def is_deferred(self, run_id: int) -> bool:
         run = self.runs.get(run_id)

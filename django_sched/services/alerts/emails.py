@@ -48,6 +48,8 @@ def _headline(alert: Alert) -> str:
 def _news(alert: Alert) -> str:
     if alert.mailed:
         return _("recovered")
+    if alert.kind == Alert.Kind.RUN_FAILED:
+        return _("run failed")
     if alert.kind == Alert.Kind.STUCK:
         return _("stuck") if alert.ongoing else _("stuck, then recovered")
     return _("failed") if alert.ongoing else _("failed, then recovered")

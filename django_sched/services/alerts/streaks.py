@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import batched, utcnow
-from django_sched.models.latest import NEWEST_FIRST, own_runs, so_far
+from django_sched.models.latest import NEWEST_FIRST, for_the_task, own_runs, so_far
 from django_sched.models.locks import brief_waits
 from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.services.isolation import isolating
@@ -53,7 +53,7 @@ def _record_trouble(task_ids: list[int]) -> None:
             tasks = Task.objects.filter(pk__in=task_ids)
             addressed = tasks if settings.ADMINS else tasks.exclude(alert_emails="")
             runs = Run.objects.filter(pk__in=run_ids, task__in=list(addressed.values_list("pk", flat=True)))
-            Alert.objects.bulk_create([*_failed(runs), *_stuck(runs)])
+            Alert.objects.bulk_create([*_failed(for_the_task(runs)), *_failed_alone(runs), *_stuck(runs)])
             AlertCandidate.objects.filter(pk__in=run_ids).delete()
         if len(run_ids) < BATCH:
             return
@@ -78,9 +78,21 @@ def _failed(runs: QuerySet[Run]) -> Iterator[Alert]:
     Alert.objects.filter(pk__in=ended).update(ongoing=None)
     first = Run.objects.filter(pk__in=[theirs[0][1] for theirs in failures.values()])
     for run_id, task_id, reason, error in first.values_list("pk", "task", "reason", "error"):
-        text = _("Run %(id)d failed (%(reason)s).") % {"id": run_id, "reason": reason}
-        text = f"{text} {_shortened(error.strip())}"
+        text = _failure_text(run_id, reason, error)
         yield Alert(task_id=task_id, kind=Alert.Kind.FAILED, text=text, failed_at=failures[task_id][-1][0])
+
+
+def _failed_alone(runs: QuerySet[Run]) -> Iterator[Alert]:
+    """An alert for each run with arguments of its own. It is no part of its task's streak."""
+    failed = [run.id for run in _final_failures(runs.filter(own_kwargs__isnull=False))]
+    for run in Run.objects.filter(pk__in=failed).only("task", "reason", "error").order_by("pk"):
+        text = _failure_text(run.pk, run.reason, run.error)
+        yield Alert(task_id=run.task_id, kind=Alert.Kind.RUN_FAILED, text=text, ongoing=None)
+
+
+def _failure_text(run_id: int, reason: str, error: str) -> str:
+    text = _("Run %(id)d failed (%(reason)s).") % {"id": run_id, "reason": reason}
+    return f"{text} {_shortened(error.strip())}"
 
 
 def _final_failures(runs: QuerySet[Run]) -> list[Any]:
@@ -144,7 +156,7 @@ def _successes(*, whole_history: bool = False) -> QuerySet[Run]:
     """A subquery for the runs that completed after an alert's latest failure. Parts do not count."""
     # Not by `state`, whose index would tempt the database to walk other tasks' runs.
     runs = Run.objects.filter(task=OuterRef("task"), reason="", finished_at__gt=OuterRef("failed_at"))
-    runs = own_runs(runs).filter(finished_at__lte=utcnow() + CLOCK_SKEW)
+    runs = for_the_task(own_runs(runs)).filter(finished_at__lte=utcnow() + CLOCK_SKEW)
     return runs if whole_history else runs.filter(scheduled_for__gte=OuterRef("failed_at") - LOOK_BACK)
 
 

@@ -42,3 +42,11 @@ def prerequisite_results():
 def complain(run):
     print(f"run {run.pk} is {run.state}: {run.reason}")
     raise ConnectionError("the pager is down")
+
+
+def addresses():
+    return [f"customer{number}@example.com" for number in range(12_000)]
+
+
+def count_addresses():
+    return len(api.current_run().results["addresses"])
