@@ -6,7 +6,6 @@ import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
@@ -20,6 +19,7 @@ from django_sched.models import Calendar, Task
 from django_sched.models.declaration import values_of
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import check_edges
+from django_sched.rules import graph
 
 
 class Declared(NamedTuple):
@@ -149,13 +149,9 @@ def _sentences(error: ValidationError) -> list[str]:
 
 
 def _put_in_order(found: Found) -> None:
-    while True:
-        sorter = TopologicalSorter({name: task.after for name, task in found.tasks.items()})
-        try:
-            found.tasks = {name: found.tasks[name] for name in sorter.static_order() if name in found.tasks}
-            return
-        except CycleError as error:
-            cycle = error.args[1]
-            for name in cycle[1:]:
-                del found.tasks[name]
-                found.invalid.append((name, _("It is part of a cycle: %s.") % " → ".join(cycle)))
+    prerequisites = {name: task.after for name, task in found.tasks.items()}
+    while cycle := graph.find_cycle(prerequisites):
+        for name in cycle[1:]:
+            del prerequisites[name]
+            found.invalid.append((name, _("It is part of a cycle: %s.") % " → ".join(cycle)))
+    found.tasks = {name: found.tasks[name] for name in graph.in_order(prerequisites) if name in prerequisites}

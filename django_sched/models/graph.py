@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -16,28 +15,29 @@ from django_sched.models import locks
 from django_sched.models.database import batched, task_model, writing
 from django_sched.models.dependency import Dependency
 from django_sched.models.node import Lease
+from django_sched.rules import graph
 
-Edge = tuple[int, int]
+Pairs = list[tuple[int, int]]
 """(task id, prerequisite id)"""
 
 LEVELS_BY_QUERY = 24
 """Beyond this depth, one query for all edges is cheaper than one for each level."""
 
 
-def downstream(task_ids: Iterable[int], among: QuerySet[Dependency] | None = None) -> list[Edge]:
+def downstream(task_ids: Iterable[int], among: QuerySet[Dependency] | None = None) -> Pairs:
     """Every edge on a path that leads from these tasks to their dependents, however far."""
     return _walk(task_ids, among, "prerequisite_id", "task_id")
 
 
-def upstream(task_ids: Iterable[int], among: QuerySet[Dependency] | None = None) -> list[Edge]:
+def upstream(task_ids: Iterable[int], among: QuerySet[Dependency] | None = None) -> Pairs:
     return [(near, far) for far, near in _walk(task_ids, among, "task_id", "prerequisite_id")]
 
 
-def _walk(start: Iterable[int], among: QuerySet[Dependency] | None, near: str, far: str) -> list[Edge]:
+def _walk(start: Iterable[int], among: QuerySet[Dependency] | None, near: str, far: str) -> Pairs:
     pairs = (Dependency.objects.all() if among is None else among).values_list(far, near)
     frontier = set(start)
     seen, depth = set(frontier), 0
-    found: list[Edge] = []
+    found: Pairs = []
     everything = defaultdict(list)
     while frontier:
         if depth == LEVELS_BY_QUERY:
@@ -75,7 +75,7 @@ def lock_and_check(prerequisites: Mapping[int, Collection[int]], using: str | No
     refuse_cycle([edge for edge in stored if edge[0] not in prerequisites] + _edges(prerequisites), using)
 
 
-def _edges(prerequisites: Mapping[int, Collection[int]]) -> list[Edge]:
+def _edges(prerequisites: Mapping[int, Collection[int]]) -> Pairs:
     return [(task_id, other) for task_id, others in prerequisites.items() for other in others]
 
 
@@ -94,14 +94,8 @@ def check_size(size: int) -> None:
         raise ValidationError(_("A task can have at most %d prerequisites.") % limits.PREREQUISITES)
 
 
-def refuse_cycle(edges: Iterable[Edge], using: str | None = None) -> None:
-    sorter = TopologicalSorter[int]()
-    for task_id, prerequisite_id in edges:
-        sorter.add(task_id, prerequisite_id)
-    try:
-        sorter.prepare()
-    except CycleError as error:
-        cycle = error.args[1]
+def refuse_cycle(edges: Iterable[tuple[int, int]], using: str | None = None) -> None:
+    if cycle := graph.find_cycle(graph.of(edges)):
         tasks = task_model().objects.using(using).only("name").in_bulk(cycle)
         path = " → ".join(str(tasks.get(task_id, task_id)) for task_id in cycle)
-        raise ValidationError(_("That would make a cycle: %s.") % path, code="cycle") from None
+        raise ValidationError(_("That would make a cycle: %s.") % path, code="cycle")
