@@ -1,10 +1,13 @@
 """A Celery task as an action, in a real worker."""
 
+import pytest
+
 TASKS = """
     import time
+    from contextlib import suppress
     from datetime import UTC, datetime, timedelta
     from celery import Celery, Task
-    from celery.exceptions import Ignore, Reject
+    from celery.exceptions import Ignore, Reject, Retry
     from django_sched import api
 
     app = Celery(backend="cache+memory://")
@@ -40,6 +43,18 @@ TASKS = """
         if how == "eta": raise self.retry(eta=datetime.now(UTC) + timedelta(hours=1))
         if how == "autoretry": raise TimeoutError
         if how == "other arguments": raise self.retry(args=["state"])
+        if how == "no throw": self.retry(countdown=2, throw=False)
+        if how == "returned": return self.retry(countdown=2, throw=False)
+        if how == "caught":
+            with suppress(Exception): self.retry(countdown=2)
+        if how == "then fails": self.retry(countdown=2, throw=False), {}["sku"]
+        if how == "raised by hand": raise Retry(when=2)
+        if how == "both": raise self.retry(countdown=2, eta=datetime.now(UTC) + timedelta(hours=1))
+        if how == "text": raise self.retry(eta=(datetime.now(UTC) + timedelta(hours=1)).isoformat())
+        if how == "bad text": raise self.retry(eta="soon")
+        if how == "marked as failed":
+            self.update_state(state="FAILURE", meta={"exc_type": "KeyError", "exc_message": "sku"})
+            raise Ignore
         if how == "nested": return inner.apply(throw=False).result
 """
 
@@ -75,12 +90,41 @@ def test_a_task_has_its_request_and_hooks(project):
 def test_a_retry_is_a_snooze_until_max_retries(project):
     script = """
         outcome = work("retry", snoozes=1)
-        assert (outcome.reason, outcome.snooze, outcome.output) == ("snoozed", 30, "on_retry\\n"), outcome
+        assert (outcome.reason, outcome.snooze) == ("snoozed", 30), outcome
+        assert outcome.output.count("on_retry") == 1, outcome
         assert "busy" in outcome.error
         assert work("retry", snoozes=2).error.startswith("The job raised OSError: busy")
         assert 3500 < work("eta").snooze <= 3600
         assert work("autoretry").snooze == 7
         assert "cannot change them" in work("other arguments").error
         assert work("nested").result == '"inner"'
+    """
+    in_pool(project, script)
+
+
+@pytest.mark.parametrize("how", ["no throw", "returned", "caught", "then fails", "raised by hand", "both"])
+def test_a_retry_is_a_snooze_however_the_task_goes_on(project, how):
+    script = f"""
+        outcome = work({how!r})
+        assert (outcome.reason, outcome.snooze) == ("snoozed", 2), outcome
+        assert ("KeyError('sku')" in outcome.error) == {how == "then fails"}, outcome
+    """
+    in_pool(project, script)
+
+
+def test_the_time_of_a_retry_may_be_text(project):
+    script = """
+        assert 3500 < work("text").snooze <= 3600
+        outcome = work("bad text")
+        assert outcome.reason == "error" and "soon" in outcome.error and "on_retry" not in outcome.output
+    """
+    in_pool(project, script)
+
+
+def test_a_task_that_marks_itself_as_failed_and_is_ignored_fails(project):
+    script = """
+        outcome = work("marked as failed")
+        assert outcome.reason == "error" and "FAILURE" in outcome.error and "sku" in outcome.error, outcome
+        assert not work("ignore").reason
     """
     in_pool(project, script)
