@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
@@ -19,7 +21,7 @@ class Tracer(Protocol):
     def is_active(self) -> bool: ...
     def span(self, run: CurrentRun) -> AbstractContextManager[None]: ...
     def untraced(self) -> AbstractContextManager[object]: ...
-    def flush(self, seconds: float) -> None: ...
+    def flushes(self, seconds: float) -> list[Callable[[], object]]: ...
 
 
 @cache
@@ -44,9 +46,19 @@ def untraced() -> Iterator[None]:
 
 
 def flush(seconds: float) -> None:
-    """Send what is waiting, in about this long. A process that exits normally does so by itself."""
-    for tracer in (active := tracers()):
-        tracer.flush(seconds / len(active))
+    """Send the spans, metrics and logs that are waiting. A process that exits normally does so by itself.
+
+    Each is sent by a thread of its own, because OpenTelemetry's `force_flush` ignores its time limit.
+    """
+    deadline = time.monotonic() + seconds
+    calls = [
+        call for sdk, name in _SDKS.items() if sdk in sys.modules for call in _tracer(name).flushes(seconds)
+    ]
+    threads = [threading.Thread(target=call, name="django_sched flush", daemon=True) for call in calls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
 
 
 def report_failure(record: logging.LogRecord) -> None:

@@ -1,11 +1,14 @@
 """OpenTelemetry: a root span for each run, linked to the spans of its prerequisites."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 from django.db import Error as DatabaseError
-from opentelemetry import trace
+from opentelemetry import metrics, trace
+from opentelemetry._logs import get_logger_provider
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -39,6 +42,8 @@ def span(run: CurrentRun) -> Iterator[None]:
         started.set_attribute(OUTCOME, outcome(error))
         if error is not None and outcome(error) in FAILURES:
             started.record_exception(error)
+            kind = f"{type(error).__module__}.{type(error).__qualname__}"
+            started.set_attribute("error.type", kind.removeprefix("builtins."))
             started.set_status(trace.StatusCode.ERROR, type(error).__name__)
     if error is not None:
         raise error
@@ -58,6 +63,9 @@ def untraced() -> AbstractContextManager[object]:
     return utilities.suppress_instrumentation() if utilities else nullcontext()
 
 
-def flush(seconds: float) -> None:
-    if force_flush := getattr(trace.get_tracer_provider(), "force_flush", None):  # only in the SDK's provider
-        force_flush(int(seconds * 1000))
+def flushes(seconds: float) -> list[Callable[[], object]]:
+    providers: list[Any] = [trace.get_tracer_provider(), metrics.get_meter_provider(), get_logger_provider()]
+    # Only the SDK's providers can flush.
+    return [
+        partial(each.force_flush, int(seconds * 1000)) for each in providers if hasattr(each, "force_flush")
+    ]

@@ -7,19 +7,22 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import sentry_sdk
 from django.utils.text import slugify
 from sentry_sdk.crons import capture_checkin
 
-from django_sched.rules.states import Trigger
+from django_sched.rules.states import Overlap, Trigger
 from django_sched.runtime.context import CurrentRun
 from django_sched.schedules.cron import CronPattern
+from django_sched.schedules.fields import CronLine, ranges
+from django_sched.schedules.kinds import Schedule
 from django_sched.tracing.attributes import FAILURES, OUTCOME, TASK, attributes, outcome, span_name
 
 if TYPE_CHECKING:
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
 OPERATION = "queue.task.django_sched"
 SLUG_LENGTH = 50
 MINUTE = timedelta(minutes=1)
+MARGIN = timedelta(minutes=5)
+"""How late any run may start. Sentry's own minute would not cover a deploy, or a wait for a worker."""
+# Sentry refuses a monitor with more.
+LONGEST_MARGIN, LONGEST_RUNTIME = timedelta(days=28), timedelta(days=7)
 
 _ON_SCHEDULE = (Trigger.SCHEDULE, Trigger.CATCH_UP)
 _sdk: Any = sentry_sdk
@@ -89,8 +96,8 @@ def _inside_unsampled_span() -> Iterator[None]:
         yield
 
 
-def flush(seconds: float) -> None:
-    sentry_sdk.flush(seconds)
+def flushes(seconds: float) -> list[Callable[[], object]]:
+    return [partial(sentry_sdk.get_client().flush, seconds)] if is_active() else []
 
 
 def report_failure(record: logging.LogRecord) -> None:
@@ -132,7 +139,7 @@ def check_ins(run: CurrentRun) -> Iterator[None]:
         capture_checkin,
         monitor_slug(run.task_name),
         _digest(f"{run.id} {run.scheduled_for}"),  # the same after a snooze
-        monitor_config=monitor_config(run.task),
+        monitor_config=run.read(lambda details: monitor_config(details.task())),
     )
     check_in("in_progress")
     start, word = time.monotonic(), "completed"
@@ -164,18 +171,42 @@ def monitor_config(task: "Task") -> Any:
     if task.closures or task.once:
         return None
     if isinstance(pattern := getattr(schedule, "pattern", None), CronPattern):
-        when = {"type": "crontab", "value": pattern.line.text}
         if set(pattern.line.text) & set("L#"):  # dialects differ on these
             return None
+        when = {"type": "crontab", "value": _in_numbers(pattern.line)}
     elif schedule.interval and not schedule.interval % MINUTE:
         when = {"type": "interval", "value": schedule.interval // MINUTE, "unit": "minute"}
     else:
         return None
-    config = {"schedule": when, "timezone": schedule.zone.key}
-    for name, duration in {"checkin_margin": task.jitter, "max_runtime": task.timeout}.items():
-        if duration:
-            config[name] = math.ceil(duration / MINUTE) + 1
-    return config
+    runtime = task.timeout + MINUTE if task.timeout else LONGEST_RUNTIME  # left out, it would be 30 minutes
+    return {
+        "schedule": when,
+        "timezone": schedule.zone.key,
+        "checkin_margin": math.ceil(min(_margin(task, schedule), LONGEST_MARGIN) / MINUTE),
+        "max_runtime": math.ceil(min(runtime, LONGEST_RUNTIME) / MINUTE),
+    }
+
+
+def _in_numbers(line: CronLine) -> str:
+    """Sentry refuses ranges such as `sat-sun`. A leading `*` stays: it decides how the day fields combine."""
+    fields = []
+    matched = line.minutes, line.hours, line.days, line.months, line.weekdays
+    for text, numbers in zip(line.text.split(), matched, strict=True):
+        first, comma, _rest = text.partition(",")
+        if not first.startswith("*"):
+            fields.append(",".join(ranges(numbers)))
+        else:
+            fields.append(",".join([first, *ranges(numbers)]) if comma else first)
+    return " ".join(fields)
+
+
+def _margin(task: "Task", schedule: Schedule) -> timedelta:
+    """How late a healthy run may start. One that waits for other runs has until the next is due."""
+    margin = MARGIN + (task.jitter or timedelta())
+    if task.group or task.overlap == Overlap.QUEUE or task.dependencies.exists():
+        times = list(islice(schedule.times_after(datetime.now(UTC)), 2))
+        return max(margin, times[-1] - times[0]) if times else margin
+    return margin
 
 
 def _digest(text: str) -> str:

@@ -154,8 +154,9 @@ def test_sentry_gets_a_span_for_each_run_and_an_issue_for_each_failure(project, 
         *[("nightly-snooze", "in_progress"), ("nightly-snooze", "ok")],
     }
     assert check_ins[0]["monitor_config"] == {
-        "schedule": {"type": "crontab", "value": "30 2 * * mon-fri"},
+        "schedule": {"type": "crontab", "value": "30 2 * * 1-5"},
         "timezone": "Europe/Paris",
+        "checkin_margin": 5,
         "max_runtime": 21,
     }
 
@@ -178,6 +179,56 @@ def test_opentelemetry_gets_a_span_for_each_run_linked_to_its_prerequisites(proj
     )
     failed = {span["name"] for span in roots if span["status"]["status_code"] == "ERROR"}
     assert failed == {"fails", "nightly-fail", "hangs", "hangs too"}
+    kinds = {span["name"]: span["attributes"].get("error.type") for span in roots}
+    assert {name for name, kind in kinds.items() if kind} == failed
+    assert (kinds["fails"], kinds["hangs"]) == ("KeyError", "django_sched.runtime.exceptions.Interrupted")
     assert ids("source") <= {span["parent_id"] for span in spans if span["name"] == "SELECT"}
     assert links("parts") == [ids("source")] * 2
     assert links("last") == [ids("parts")]
+
+
+FLUSHED = """
+    import threading
+    from opentelemetry import _logs, metrics, trace
+    from opentelemetry.sdk._logs import LoggerProvider
+    from opentelemetry.sdk._logs.export import BatchLogRecordProcessor, ConsoleLogRecordExporter
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, PeriodicExportingMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+
+    class Hung(SpanExporter):
+        def export(self, spans): threading.Event().wait()
+
+    def hang_spans():
+        trace.set_tracer_provider(spans := TracerProvider(shutdown_on_exit=False))
+        spans.add_span_processor(BatchSpanProcessor(Hung()))
+
+    reader = PeriodicExportingMetricReader(ConsoleMetricExporter(out=open("metrics", "a")))
+    metrics.set_meter_provider(MeterProvider([reader], shutdown_on_exit=False))
+    _logs.set_logger_provider(logs := LoggerProvider(shutdown_on_exit=False))
+    to_file = ConsoleLogRecordExporter(out=open("logs", "a"))
+    logs.add_log_record_processor(BatchLogRecordProcessor(to_file, schedule_delay_millis=600_000))
+    SCHED["KILL_GRACE"] = "3s"
+"""
+COUNTING = """
+    import time
+    from opentelemetry import _logs, metrics
+
+    def count():
+        metrics.get_meter("store").create_counter("orders_seen").add(1)
+        _logs.get_logger("store").emit(body="halfway there")
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("spans", ["", "hang_spans()"], ids=["no spans", "an exporter that hangs"])
+def test_a_timeout_sends_metrics_and_logs_and_waits_for_no_exporter(project, spans):
+    project.write({"config.py": f"{FLUSHED}    {spans}\n", "store/jobs.py": COUNTING})
+    script = """
+        outcome = run("count", timeout=1)
+        assert outcome.reason == "timeout" and "time.sleep(600)" in outcome.error, outcome
+    """
+    project.in_pool(script)
+    assert "orders_seen" in (project.folder / "metrics").read_text()
+    assert "halfway there" in (project.folder / "logs").read_text()
