@@ -130,8 +130,9 @@ class Session:
         """Listen on the loop's own connection, so that a cut listener cannot go unnoticed."""
         self.sql.run(f"LISTEN {CHANNEL}")
         driver = self.sql.connection.connection
-        if hasattr(driver, "add_notify_handler"):
-            driver.add_notify_handler(self._notifications.append)
+        if hasattr(driver, "pgconn"):
+            # Not a handler of the connection's: beside calling those, 3.2.4 to 3.2.9 keep every notification.
+            driver.pgconn.notify_handler = self._notifications.append
         else:  # psycopg2
             driver.notifies = self._notifications
         self._socket = driver.fileno()

@@ -48,13 +48,25 @@ def writing(using: str | None = None) -> Iterator[None]:
     """A transaction that may read before it writes.
 
     SQLite refuses such a transaction at once if another process writes, so take its write lock first.
+    Under REPEATABLE READ, PostgreSQL and MariaDB 11.8 refuse to lock a row that has changed since the first
+    read. So unless it is part of the caller's transaction, it runs under READ COMMITTED.
     """
-    connection = connections[using or alias()]
+    connection: Any = connections[using or alias()]
+    is_own = connection.get_autocommit()
     with transaction.atomic(connection.alias):
         if connection.vendor == "sqlite":
             with connection.cursor() as cursor:
                 cursor.execute("UPDATE django_sched_lease SET holder = holder WHERE 0")
+        elif is_own and not _reads_committed(connection):
+            with connection.cursor() as cursor:
+                cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         yield
+
+
+def _reads_committed(connection: Any) -> bool:
+    if connection.vendor == "mysql":
+        return bool(connection.isolation_level == "read committed")
+    return bool(connection.isolation_level.name == "READ_COMMITTED")
 
 
 def upsert(rows: models.QuerySet[M], objects: list[M], key: str, fields: Iterable[str]) -> None:
