@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, iscoroutinefunction
@@ -16,6 +17,8 @@ from django.utils.translation import gettext as _
 from django_sched.actions.libraries import function_of, is_celery_task, task_context, tasks_library
 from django_sched.actions.parameters import Parameter, of_function
 from django_sched.runtime.transactions import closing_new_connections
+
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 class Action(ABC):
@@ -133,7 +136,11 @@ class Function(Action):
             function = self._target.func
             if self._target.takes_context:
                 args = (task_context(self._library, self._target, args, kwargs), *args)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        # A decorator without `functools.wraps` hides a generator function from the check on save.
+        if isinstance(result, _GENERATORS) and result.__name__ != "<genexpr>":
+            raise TypeError(_("%s is a generator: calling it ran none of its code.") % result.__name__)
+        return result
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -7,6 +7,8 @@ from typing import Any
 
 from django.utils import timezone
 
+from django_sched.runtime.context import current_run
+
 
 def _library(target: object, *names: str) -> ModuleType | None:
     modules = (sys.modules.get(name) for name in names)
@@ -33,7 +35,7 @@ def function_of(target: Any) -> Any:
 
 def task_context(library: ModuleType, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What a back end would pass to a task that `takes_context`."""
-    now = timezone.now()
+    now, run = timezone.now(), current_run()
     result = library.TaskResult(
         task=task,
         id=str(uuid.uuid4()),
@@ -46,6 +48,6 @@ def task_context(library: ModuleType, task: Any, args: tuple[Any, ...], kwargs: 
         kwargs=kwargs,
         backend=task.backend,
         errors=[],
-        worker_ids=["django_sched"],
+        worker_ids=["django_sched"] * (run.attempt if run else 1),  # their number is the attempt
     )
     return library.TaskContext(task_result=result)

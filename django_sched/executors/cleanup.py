@@ -7,6 +7,7 @@ from typing import Any
 
 from django.core.cache import caches
 from django.db import connections
+from django.db.backends.signals import connection_created
 from django.utils.translation import gettext as _
 
 from django_sched.executors.messages import Outcome
@@ -39,6 +40,7 @@ def after_fork() -> None:
     # The server may close a connection while its worker is idle.
     for database in connections.settings.values():
         database["CONN_HEALTH_CHECKS"] = True
+    connection_created.connect(transactions.watch_writes)
     open_caches()
 
 

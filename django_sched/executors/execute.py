@@ -153,7 +153,9 @@ class _Call:
             return True
         finally:
             if self._spans:
-                self._spans.__exit__(None if error is None else type(error), error, None)
+                self._spans.__exit__(
+                    None if error is None else type(error), error, getattr(error, "__traceback__", None)
+                )
             self._run.__exit__()
 
     def _is_interruption(self, raised: BaseException | None) -> bool:

@@ -1,9 +1,11 @@
 """Finds the transactions that a job has left open, whose writes would otherwise be lost in silence."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from django.db import Error
 from django.db.backends.signals import connection_created
@@ -12,6 +14,12 @@ from django.utils.translation import gettext as _
 
 _POSTGRESQL_IN_TRANSACTION = (1, 2, 3)  # libpq's ACTIVE, INTRANS and INERROR
 _MYSQL_IN_TRANSACTION = 1568  # ER_CANT_CHANGE_TX_CHARACTERISTICS
+_MYSQL_READ = re.compile(
+    r"[\s(]*(SELECT|WITH(?!.*\b(UPDATE|DELETE)\b)|SHOW|SET|EXPLAIN|SAVEPOINT|RELEASE)\b", re.I | re.S
+)
+
+_written = WeakSet[Any]()
+"""The MySQL connections without `AUTOCOMMIT` whose latest transaction has written."""
 
 job_connections: ContextVar[set[Any] | None] = ContextVar("job_connections", default=None)
 """The connections that the present async job has opened."""
@@ -54,6 +62,24 @@ def _note_connection(connection: Any, **kwargs: Any) -> None:
         opened.add(connection)
 
 
+def watch_writes(connection: Any, **kwargs: Any) -> None:
+    """In a worker, a receiver of `connection_created`."""
+    if connection.vendor == "mysql" and not connection.settings_dict["AUTOCOMMIT"]:
+        _written.discard(connection)
+        if _note_writes not in connection.execute_wrappers:
+            connection.execute_wrappers.insert(0, _note_writes)  # `execute_wrapper()` removes the last one
+
+
+def _note_writes(execute: Any, sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    """MySQL does not say whether a transaction has written, so watch its statements."""
+    connection = context["connection"]
+    if not _MYSQL_READ.match(sql):
+        _written.add(connection)
+    elif connection in _written and not _in_mysql_transaction(connection):  # the write has been committed
+        _written.discard(connection)
+    return execute(sql, params, many, context)
+
+
 def in_transaction(connection: Any) -> bool:
     """Asks the driver too, because Django knows nothing of a raw BEGIN."""
     if connection.connection is None:
@@ -82,8 +108,9 @@ def _in_mysql_transaction(connection: Any) -> bool:
 
 def _may_have_written(connection: Any) -> bool:
     """Without autocommit, a read opens a transaction too. PostgreSQL gives it an id only if it writes."""
-    if connection.vendor == "mysql":  # it does not say, so count those that the job asked for
-        return bool(connection.in_atomic_block or connection.settings_dict["AUTOCOMMIT"])
+    if connection.vendor == "mysql":  # with AUTOCOMMIT, the job has asked for the transaction
+        asked = connection.in_atomic_block or connection.settings_dict["AUTOCOMMIT"]
+        return bool(asked) or connection in _written
     if connection.vendor != "postgresql":
         return True
     with suppress(Error), connection.cursor() as cursor:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from textwrap import dedent
+from unittest import mock
 
 import pytest
 from django.core.exceptions import ValidationError
@@ -113,6 +114,9 @@ FILES = {
 
         @polite
         def decorated_lines(): yield
+
+        @rude
+        def hidden_lines(): yield
     """,
     "store/jobs/_inner.py": "def exported(n): return n",
     "store/jobs/deep/__init__.py": "",
@@ -195,6 +199,16 @@ def test_every_kind_runs_to_its_end(name):
     action.check_arguments([7], {})
     assert action.takes_argument
     assert action(7) == 7
+
+
+def test_a_generator_that_a_decorator_hides_does_not_count_as_having_run():
+    with pytest.raises(TypeError, match="hidden_lines is a generator"):
+        actions.resolve("store.jobs.hidden_lines")()
+
+
+def test_a_context_has_the_runs_attempt():
+    with mock.patch("django_sched.actions.libraries.current_run", return_value=mock.Mock(attempt=3)):
+        assert actions.resolve("store.tasks.with_context")(7) == 21
 
 
 def test_a_function_describes_itself():
