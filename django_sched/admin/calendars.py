@@ -5,7 +5,7 @@ from datetime import date
 from typing import Any
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.utils.dates import WEEKDAYS_ABBR
@@ -19,7 +19,7 @@ from django_sched.admin.fields import TextField
 from django_sched.models import Calendar, Task
 from django_sched.models.calendar import FIELDS
 from django_sched.models.database import utcnow
-from django_sched.schedules import Closures
+from django_sched.schedules import date_lists
 from django_sched.templatetags.display import local
 
 YEARS = range(1901, 8999)
@@ -43,6 +43,12 @@ class CalendarAdmin(EditableAdmin):
     def used_by(self, calendar: Calendar) -> int:
         return calendar.tasks.count()
 
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        super().save_model(request, obj, form, change)
+        if "_continue" not in request.POST:  # the calendar's own page shows them
+            for warning in obj.warnings(local(utcnow()).date()):
+                self.message_user(request, warning, messages.WARNING)
+
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         return atomic_post(super().delete_view)(request, *args, **kwargs)
 
@@ -52,17 +58,20 @@ class CalendarAdmin(EditableAdmin):
         if (edited := kwargs.get("obj")) and (stored := self.get_object(request, edited.pk)):
             today = local(utcnow()).date()
             year = next((each for each in YEARS if str(each) == request.GET.get("year")), today.year)
-            context |= {"year": year, "task_count": stored.tasks.count()}
+            context |= {"year": year, "task_count": stored.tasks.count(), "warnings": stored.warnings(today)}
             context["tasks_url"] = self.get_links(request).list_url(Task, calendar=stored.pk)
             try:
-                context |= year_of(stored.closures(), year, today)
+                context |= year_of(stored, year, today)
             except ValidationError as error:
                 context["problem"] = " ".join(error.messages)
         return super().render_change_form(request, context, *args, **kwargs)
 
 
-def year_of(closures: Closures, year: int, today: date) -> dict[str, Any]:
+def year_of(calendar: Calendar, year: int, today: date) -> dict[str, Any]:
     """The months to draw, and the days that differ from the usual week."""
+    closures = calendar.closures()
+    lines = date_lists.read_lines(calendar.closed) + date_lists.read_lines(calendar.open)
+    names = {day: line.name for line in lines for day in line.days}
     layout = gregorian.Calendar((int(get_format("FIRST_DAY_OF_WEEK")) - 1) % 7)  # Django counts from Sunday
 
     def describe(day: date) -> dict[str, Any]:
@@ -70,8 +79,13 @@ def year_of(closures: Closures, year: int, today: date) -> dict[str, Any]:
         if why:
             kind = "holiday" if closures.holiday(day) or day in closures.closed else "closed"
         else:
-            kind = "opened" if day in closures.open else "open"
-        return {"date": day, "kind": kind, "why": why or _("Open"), "is_today": day == today}
+            kind = "opened" if day in closures.open or closures.is_working_weekend(day) else "open"
+        return {
+            "date": day,
+            "kind": kind,
+            "why": names.get(day) or why or _("Open"),
+            "is_today": day == today,
+        }
 
     months = [
         [describe(day) if day.month == month else None for day in layout.itermonthdates(year, month)]

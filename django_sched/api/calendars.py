@@ -1,6 +1,6 @@
 """Adds and replaces business calendars."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import date
 from typing import Any
 
@@ -13,12 +13,13 @@ def add_calendar(
     *,
     country: str | None = None,
     subdivision: str | None = None,
-    weekdays: str | Iterable[str] = "mon-fri",
+    categories: str | Collection[str] = (),
+    weekdays: str | Iterable[str] | None = None,
     closed: str | Iterable[date | str] = (),
     open: str | Iterable[date | str] = (),
 ) -> Calendar:
     """Validate and store a calendar. One with this name is replaced, and its tasks move at once."""
-    values: dict[str, Any] = {"weekdays": weekdays, "closed": closed, "open": open}
+    values: dict[str, Any] = {"categories": categories, "weekdays": weekdays, "closed": closed, "open": open}
     calendar = Calendar(name=name, country=country or "", subdivision=subdivision or "", **values)
     calendar.clean_fields()
     with writing():

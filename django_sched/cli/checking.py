@@ -14,8 +14,8 @@ from django_sched.cli.arguments import Subcommands
 from django_sched.cli.console import Console, Exit
 from django_sched.declarations.finding import find
 from django_sched.declarations.storing import Locked, rehearsed
-from django_sched.models import Dependency, Run, SetAside, Task
-from django_sched.models.database import batched
+from django_sched.models import Calendar, Dependency, Run, SetAside, Task
+from django_sched.models.database import batched, utcnow
 from django_sched.models.forecast import forecast
 from django_sched.models.unreadable import read
 from django_sched.models.validation import faults, group_warning
@@ -43,6 +43,9 @@ def check(console: Console, options: Namespace) -> None:
         edges_of[edge.task_id].append(edge)
     for warning in filter(None, map(group_warning, sorted({task.group for task in tasks}))):
         console.remark(warning)
+    for calendar in Calendar.objects.order_by("name"):
+        for warning in calendar.warnings(utcnow().date()):
+            console.remark(_("Calendar %(name)s: %(warning)s") % {"name": calendar.name, "warning": warning})
     problems = []
     for name, cause in refusals.items():
         if isinstance(cause, Locked):

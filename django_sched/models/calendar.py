@@ -1,6 +1,8 @@
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -15,12 +17,14 @@ from django_sched.models.storable import StorageCheck
 from django_sched.models.task import Task
 from django_sched.models.unreadable import read
 from django_sched.rules.timing import Timing
-from django_sched.schedules import Closures, OnClosedDay, closures
+from django_sched.schedules import Closures, OnClosedDay, closures, date_lists
 from django_sched.text.user_input import quoted
 
-FIELDS = ("name", "weekdays", "country", "subdivision", "closed", "open")
+FIELDS = ("name", "weekdays", "country", "subdivision", "categories", "closed", "open")
 
-_DATES_HELP = _("One date on each line, such as 2027-12-24, or a range, such as 2027-12-24..2027-12-31.")
+_DATES_HELP = _(
+    "On each line a date or a range, and its name if you like: 2027-12-24..2027-12-31 Winter break"
+)
 
 
 class CalendarQuerySet(PrimaryQuerySet["Calendar"]):
@@ -33,22 +37,41 @@ class CalendarQuerySet(PrimaryQuerySet["Calendar"]):
                 calendar.move_tasks()
         return count
 
+    def bulk_create(self, objs: Iterable["Calendar"], *args: Any, **kwargs: Any) -> list["Calendar"]:
+        """With `update_conflicts` this edits calendars, so their tasks move."""
+        with writing(self.db):
+            made = super().bulk_create(objs, *args, **kwargs)
+            for calendar in Calendar.objects.using(self.db).order_by("pk"):
+                calendar.move_tasks()
+        return made
+
 
 class Calendar(models.Model):
     """Which days are open for business. Each of its tasks holds a copy, in `Task.closures`."""
 
     name = NameField(_("name"), max_length=100, unique=True)
     weekdays = models.CharField(
-        _("open weekdays"), max_length=100, default="mon-fri", help_text=_("Such as mon-fri or sun-thu,sat.")
-    )
-    country = models.CharField(
-        _("country"),
+        _("open weekdays"),
         max_length=100,
         blank=True,
-        help_text=_("Its public holidays are closed. A code, such as DE."),
+        help_text=_("Such as sun-thu,sat. Blank means the country's working days, or else mon-fri."),
+    )
+    country = models.CharField(
+        _("country or market"),
+        max_length=100,
+        blank=True,
+        help_text=_("Its public holidays are closed. A code, such as DE or NYSE."),
     )
     subdivision = models.CharField(
         _("subdivision"), max_length=100, blank=True, help_text=_("A state or region of it, such as BY.")
+    )
+    categories = models.CharField(
+        _("categories"),
+        max_length=200,
+        blank=True,
+        default="",
+        db_default="",
+        help_text=_("More kinds of its holidays to close, such as bank."),
     )
     closed = models.TextField(_("also closed on"), blank=True, help_text=_DATES_HELP)
     open = models.TextField(_("open even on"), blank=True, help_text=_DATES_HELP)
@@ -106,15 +129,28 @@ class Calendar(models.Model):
             except ValidationError as error:
                 errors[getattr(error, "code", None) or name] = error
 
-        weekdays = field("weekdays", closures.read_weekdays, self.weekdays)
+        weekdays = frozenset[int]()
+        if self.weekdays not in ("", None):
+            weekdays = field("weekdays", closures.read_weekdays, self.weekdays)
         region = field("country", closures.read_region, str(self.country or ""), str(self.subdivision or ""))
-        closed = field("closed", closures.read_dates, self.closed)
-        opened = field("open", closures.read_dates, self.open)
+        categories = region and field("categories", closures.read_categories, self.categories, region[0])
+        closed = field("closed", date_lists.read_dates, self.closed)
+        opened = field("open", date_lists.read_dates, self.open)
         if closed and opened and (both := closed & opened):
             errors["open"] = ValidationError(_("%s is listed as both closed and open.") % min(both))
         if errors:
             raise ValidationError(errors)
-        return Closures(weekdays, region[0], region[1], closed, opened, OnClosedDay(on_closed_day).value)
+        if not (weekdays or region[0]):
+            weekdays = closures.MONDAY_TO_FRIDAY
+        policy = OnClosedDay(on_closed_day).value
+        return Closures(weekdays, region[0], region[1], closed, opened, policy, categories)
+
+    def warnings(self, today: date) -> list[str]:
+        """How its coming year may differ from what its owner expects. Errors are for `clean_fields`."""
+        try:
+            return self.closures().warnings(today)
+        except ValidationError:
+            return []
 
     def clean_fields(self, exclude: Any = None) -> None:
         """Check the values, and write them in their usual spelling."""
@@ -124,8 +160,9 @@ class Calendar(models.Model):
         except ValidationError as error:
             errors = {name: found for name, found in error.error_dict.items() if name not in (exclude or ())}
         self.name = str(self.name or "").strip()
-        if "name" not in (exclude or ()) and (problem := StorageCheck().problem(self.name)):
-            errors["name"] = [ValidationError(problem)]
+        for name in {"name", "closed", "open"} - {*errors, *(exclude or ())}:
+            if problem := StorageCheck().problem(str(getattr(self, name))):
+                errors[name] = [ValidationError(problem)]
         try:
             super().clean_fields({*FIELDS[1:], *errors, *(exclude or ())})
         except ValidationError as error:
@@ -134,10 +171,15 @@ class Calendar(models.Model):
             raise ValidationError(errors)
 
     def _respell(self) -> None:
+        for name in ("closed", "open"):
+            if isinstance(typed := getattr(self, name), Iterator):  # it is read twice
+                setattr(self, name, list(islice(typed, 2 * date_lists.MAX_DATES + 1)))
         value = self.closures()
-        self.weekdays = closures.format_weekdays(value.weekdays)
+        self.weekdays = closures.format_weekdays(value.weekdays) if self.weekdays else ""
         self.country, self.subdivision = value.country, value.subdivision
-        self.closed, self.open = closures.format_dates(value.closed), closures.format_dates(value.open)
+        self.categories = ",".join(value.categories)
+        self.closed = date_lists.format_lines(date_lists.read_lines(self.closed))
+        self.open = date_lists.format_lines(date_lists.read_lines(self.open))
 
 
 def _can_take(task: Task, text: str) -> bool:

@@ -84,10 +84,12 @@ def reposition(old: Position | None, timing: Timing, now: datetime) -> tuple[Pos
         schedule = timing.parse()
     except ValidationError as error:
         return Position(timing, None, last_at, done, error.messages[0]), None
-    if old and old.fires_at and old.fires_at <= now and _has_only_a_new_calendar(old.timing, timing):
-        # What is due stays due, as far as the calendar now allows.
-        first = _first_after(old.fires_at - (schedule.interval or INSTANT), schedule, timing)
-        return Position(timing, first, last_at, done), None
+    if old and _has_only_a_new_calendar(old, timing, now):
+        if not schedule.interval:
+            return Position(timing, _first_not_run(old, timing, now), last_at, done), None
+        if old.next_at and old.next_at <= now:  # what is due stays due, as far as the calendar now allows
+            first = _first_after(old.next_at - schedule.interval, schedule, timing)
+            return Position(timing, first, last_at, done), None
     if old is None or timing.restarted_at != old.timing.restarted_at:
         since = now if is_ahead(timing.restarted_at, now) else timing.restarted_at
     elif timing.restarts(old.timing) or old.problem or old.done != done or _reopened(old, timing):
@@ -112,8 +114,34 @@ def is_ahead(stored: datetime | None, now: datetime) -> bool:
     return stored is not None and stored - now > CLOCK_TOLERANCE and now >= EARLIEST_PLAUSIBLE
 
 
-def _has_only_a_new_calendar(before: Timing, after: Timing) -> bool:
-    return before.closures != after.closures and before == after._replace(closures=before.closures)
+def _has_only_a_new_calendar(old: Position, timing: Timing, now: datetime) -> bool:
+    """Whether a task that is firing as usual differs from its cursor in nothing but the calendar."""
+    if not timing.enabled or old.done or old.problem or is_ahead(old.last_at or timing.restarted_at, now):
+        return False
+    return old.timing != timing and old.timing == timing._replace(closures=old.timing.closures)
+
+
+def _first_not_run(old: Position, timing: Timing, now: datetime) -> datetime | None:
+    """The first time under a new calendar that stands for an occurrence which has yet to run.
+
+    Monday's occurrence has run, and then Monday is closed: it does not run again on Tuesday.
+    The 31st is closed that morning, and its occurrence moves to the 30th: it is due at once.
+    """
+    schedule = timing.parse()
+    try:
+        before = old.timing.parse()
+    except ValidationError:  # the old calendar names something that `holidays` no longer has
+        before = schedule
+    at = _first_after(max(timing.restarted_at, old.last_at or timing.restarted_at), schedule, timing)
+    to_come = old.next_at or timing.ends_at
+    while at:
+        earlier = schedule.counterparts(at, before)
+        if earlier and to_come and max(earlier) >= to_come:
+            return at
+        if not earlier and (at > now or (old.next_at and at >= old.next_at)):  # its day was closed before
+            return at
+        at = timing.clip(schedule.next_after(at))
+    return None
 
 
 def _phase(old: Position | None, timing: Timing, restart: datetime) -> datetime:

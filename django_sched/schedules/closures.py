@@ -1,26 +1,30 @@
 """The days on which a business calendar is closed."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import date, datetime
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cache, lru_cache
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import TextChoices
-from django.utils.dateparse import parse_date
 from django.utils.dates import WEEKDAYS
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from django_sched.schedules.date_lists import read_dates
 from django_sched.schedules.fields import WEEKDAY, ranges
 from django_sched.schedules.kinds import DAY, HORIZON
 from django_sched.text.user_input import quoted, tidy
 
-MAX_DATES = 1_000
-"""In each of a calendar's two lists. Every task of the calendar stores a copy of them."""
+MONDAY_TO_FRIDAY = frozenset({1, 2, 3, 4, 5})
+RENAMED = {("FR", "ges"): "6AE"}
+"""Subdivisions that `holidays` still accepts by their old codes, but then without their holidays."""
+SOME_YEAR = 2026
+DAYS_NAMED = 6
 
 
 class OnClosedDay(TextChoices):
@@ -37,30 +41,36 @@ class Closures:
     """
 
     weekdays: frozenset[int]
-    """The open ones, from 0, Sunday, to 6."""
+    """The open ones, from 0, Sunday, to 6. Empty for the country's own working days."""
     country: str = ""
+    """Or a market."""
     subdivision: str = ""
     closed: frozenset[date] = frozenset()
     open: frozenset[date] = frozenset()
     on_closed_day: str = OnClosedDay.SKIP.value
+    categories: tuple[str, ...] = ()
+    """The kinds of holiday that are closed besides the public ones."""
 
     def __str__(self) -> str:
         weekdays = ",".join(map(str, sorted(self.weekdays)))
         dates = (",".join(f"{day:%Y%m%d}" for day in sorted(days)) for days in (self.closed, self.open))
-        return ";".join([weekdays, self.country, self.subdivision, *dates, self.on_closed_day])
+        return ";".join(
+            [weekdays, self.country, self.subdivision, *dates, self.on_closed_day, *self.categories]
+        )
 
     @staticmethod
     @lru_cache(maxsize=256)
     def parse(text: str) -> "Closures":
         """The value whose `str()` is this text."""
         try:
-            weekdays, country, subdivision, closed, opened, policy = text.split(";")
+            weekdays, country, subdivision, closed, opened, policy, *categories = text.split(";")
             return Closures(
-                read_weekdays(weekdays),
+                read_weekdays(weekdays) if weekdays else frozenset(),
                 *read_region(country, subdivision),
                 read_dates(closed),
                 read_dates(opened),
                 OnClosedDay(policy).value,
+                read_categories(categories, country),
             )
         except ValueError:
             raise ValidationError(
@@ -70,11 +80,22 @@ class Closures:
     def is_open(self, day: date) -> bool:
         if day in self.open:
             return True
-        return day.isoweekday() % 7 in self.weekdays and day not in self.closed and not self.holiday(day)
+        if day in self.closed:
+            return False
+        if not self.weekdays:
+            return bool(self._holidays(day.year).is_working_day(day))
+        return day.isoweekday() % 7 in self.weekdays and not self.holiday(day)
 
     def holiday(self, day: date) -> str | None:
-        """The name of the public holiday on this day, if there is one."""
-        return _holidays(self.country, self.subdivision, day.year).get(day) if self.country else None
+        """The name of the holiday on this day, if there is one."""
+        return self._holidays(day.year).get(day) if self.country else None
+
+    def is_working_weekend(self, day: date) -> bool:
+        """Whether the country works on this day of its weekend, and the calendar follows it in that."""
+        return not self.weekdays and day in self._holidays(day.year).weekend_workdays
+
+    def _holidays(self, year: int) -> Any:
+        return _holidays(self.country, self.subdivision, self.categories, year)
 
     def why_closed(self, day: date) -> str | None:
         """A few words for a closed day, and None for an open one."""
@@ -97,6 +118,43 @@ class Closures:
             "previous": _("or on the previous open day if that day is closed"),
         }[self.on_closed_day]
 
+    def warnings(self, today: date) -> list[str]:
+        """How the year from today on may differ from what the calendar's owner expects."""
+        if not self.country:
+            return []
+        coming = [today + number * DAY for number in range(366)]
+        found = [
+            _("The holidays package has no holidays of %(country)s for %(year)d. Upgrade it, or list them.")
+            % {"country": self.country, "year": year}
+            for year in range(today.year, coming[-1].year + 1)
+            if not self._holidays(year)
+        ]
+        if not self.subdivision and (days := self._regional_holidays(coming)):
+            message = _("Without a subdivision it is open on holidays of parts of %(country)s: %(days)s.")
+            found.append(message % {"country": self.country, "days": _listed(days)})
+        if self.weekdays == MONDAY_TO_FRIDAY:
+            own = replace(self, weekdays=frozenset())
+            if days := [str(day) for day in coming if own.is_open(day) != self.is_open(day)]:
+                message = _(
+                    "Its weekdays differ from those of %(country)s on %(days)s. Blank ones follow it."
+                )
+                found.append(message % {"country": self.country, "days": _listed(days)})
+        return found
+
+    def _regional_holidays(self, days: list[date]) -> list[str]:
+        """The open days that are holidays in subdivisions, the most widely kept first."""
+        if (known := self._holidays(days[0].year)).subdiv:  # a market that is one part of a larger one
+            return []
+        parts = [replace(self, subdivision=part) for part in known.subdivisions]
+        open_days = [day for day in days if self.is_open(day) and day not in self.open]
+        kept = Counter((day, name) for day in open_days for part in parts if (name := part.holiday(day)))
+        return [f"{day} ({name})" for (day, name), _count in kept.most_common()]
+
+
+def _listed(days: list[str]) -> str:
+    more = [_("and %d more") % (len(days) - DAYS_NAMED)] if len(days) > DAYS_NAMED else []
+    return ", ".join(days[:DAYS_NAMED] + more)
+
 
 def read_weekdays(typed: str | Iterable[str]) -> frozenset[int]:
     """Reads "mon-fri", "sat, sun" or a list of names."""
@@ -113,74 +171,75 @@ def read_weekdays(typed: str | Iterable[str]) -> frozenset[int]:
     return values.numbers
 
 
-def read_dates(typed: str | date | Iterable[str | date] | None) -> frozenset[date]:
-    """Reads dates and ranges ("2027-12-24..2027-12-31"), from a list or from text with one on each line."""
-    items = typed if isinstance(typed, Iterable) and not isinstance(typed, str) else [typed or ""]
-    days: set[date] = set()
-    for item in items:
-        if isinstance(item, datetime):
-            raise ValidationError(_("%s has a time of day. Give only the date.") % quoted(item))
-        for term in re.findall(r"[^\s,;\"']+", re.sub(r" ?\.{2,3} ?| to | - ", "..", tidy(str(item)))):
-            start, _dots, end = term.partition("..")
-            first, last = _read_date(start), _read_date(end if ".." in term else start)
-            if last < first:
-                raise ValidationError(_("The range %s runs backwards.") % quoted(term))
-            days.update(first + number * DAY for number in range(min((last - first).days, MAX_DATES) + 1))
-            if len(days) > MAX_DATES:
-                raise ValidationError(_("A list can have at most %d days.") % MAX_DATES)
-    return frozenset(days)
-
-
 def format_weekdays(weekdays: Iterable[int]) -> str:
     """Text that `read_weekdays` reads back, such as "mon-wed,fri"."""
     return ",".join(ranges((day or 7 for day in weekdays), lambda day: WEEKDAY.names[day % 7][:3]))
 
 
-def format_dates(days: Iterable[date]) -> str:
-    """Text that `read_dates` reads back, with a date or a range on each line."""
-    return "\n".join(
-        ranges(map(date.toordinal, days), lambda day: str(date.fromordinal(day)), "%(first)s..%(last)s")
-    )
-
-
-def _read_date(text: str) -> date:
-    with suppress(ValueError):
-        if "W" not in text and (day := parse_date(re.sub("[/.]", "-", text))) and 1900 <= day.year < 9000:
-            return day
-    raise ValidationError(_('%s is not a date. Write the year first, as in "2027-12-24".') % quoted(text))
-
-
 @lru_cache(maxsize=256)
 def read_region(country: str, subdivision: str) -> tuple[str, str]:
-    """The codes by which the `holidays` package knows a country and one of its subdivisions."""
+    """The codes by which the `holidays` package knows a country or market, and one of its subdivisions."""
     country, subdivision = tidy(country), tidy(subdivision)
     if not country:
         if subdivision:
             raise ValidationError(_("A subdivision needs a country."), code="subdivision")
         return "", ""
-    key = country.upper() if len(country) <= 3 else country.title().replace(" ", "")
-    try:
-        known = _holidays_package().country_holidays(key)
-        code: str = known.country
-    except (NotImplementedError, AttributeError):  # it also knows stock exchanges, which have no country
-        message = _('%s is not a country with known holidays. Use its ISO code, such as "US" or "DE".')
-        raise ValidationError(message % quoted(country), code="country") from None
+    if not (code := _codes(_holidays_package()).get(country.lower().replace(" ", ""))):
+        message = _(
+            '%s is not a country or market with known holidays. Use an ISO code, such as "DE", or "NYSE".'
+        )
+        raise ValidationError(message % quoted(country), code="country")
+    known = _holidays(code, "", (), SOME_YEAR)
     names = {**known.subdivisions_aliases, **{each: each for each in known.subdivisions}, "": ""}
     parts = {name.lower(): part for name, part in names.items()}
-    if (part := parts.get(subdivision.lower().removeprefix(f"{code.lower()}-"))) is None:
-        message = _("%(country)s has no subdivision %(name)s. It has: %(known)s.")
-        values = {
-            "country": code,
-            "name": quoted(subdivision),
-            "known": ", ".join(known.subdivisions) or _("none"),
-        }
-        raise ValidationError(message % values, code="subdivision")
-    return code, part
+    key = subdivision.lower().removeprefix(f"{code.lower()}-")
+    if (part := parts.get(key, RENAMED.get((code, key)))) is not None:
+        return code, part
+    with suppress(NotImplementedError):  # a code that is no longer listed works while it has holidays
+        if _holidays(code, subdivision, (), SOME_YEAR).keys() != known.keys():
+            return code, subdivision
+    message = _("%(country)s has no subdivision %(name)s. It has: %(known)s.")
+    values = {
+        "country": code,
+        "name": quoted(subdivision),
+        "known": ", ".join(known.subdivisions) or _("none"),
+    }
+    raise ValidationError(message % values, code="subdivision")
+
+
+def read_categories(typed: Any, country: str) -> tuple[str, ...]:
+    """Reads "bank, school" or a list of names. `country` is a code from `read_region`."""
+    items = typed if isinstance(typed, list | tuple | set | frozenset) else [typed or ""]
+    words = (tidy(word).lower() for item in items for word in re.split("[,;]", str(item)))
+    if not (names := sorted({re.sub("[ -]", "_", word) for word in words if word})):
+        return ()
+    if not country:
+        raise ValidationError(_("Categories need a country."))
+    known = _holidays(country, "", (), SOME_YEAR).supported_categories
+    if unknown := [name for name in names if name not in known]:
+        message = _("%(country)s has no category %(name)s. It has: %(known)s.")
+        values = {"country": country, "name": quoted(unknown[0]), "known": ", ".join(sorted(known))}
+        raise ValidationError(message % values)
+    return tuple(names)
+
+
+@cache
+def _codes(package: Any) -> dict[str, str]:
+    """The code to store for each name in lower case. A market keeps the code that was typed."""
+    codes: dict[str, str] = {}
+    for name, *aliases in package.registry.FINANCIAL.values():
+        codes |= {name.lower(): aliases[0], **{alias.lower(): alias for alias in aliases}}
+    for names in package.registry.COUNTRIES.values():
+        codes |= {name.lower(): names[1] for name in names}
+    return codes
 
 
 @lru_cache(maxsize=4_096)
-def _holidays(country: str, subdivision: str, year: int) -> Mapping[date, str]:
-    return dict(_holidays_package().country_holidays(country, subdiv=subdivision or None, years=year))
+def _holidays(country: str, subdivision: str, categories: tuple[str, ...], year: int) -> Any:
+    # Asked for "bank" alone, the package would leave out the public holidays, such as Christmas Day.
+    return _holidays_package().country_holidays(
+        country, subdivision or None, year, expand=False, categories=("public", *categories)
+    )
 
 
 def _holidays_package() -> Any:

@@ -62,6 +62,10 @@ class Schedule(ABC):
         count, last = self._between(first, until, keep)
         return count + 1, [first, *last] if count < keep else list(last)
 
+    def counterparts(self, t: datetime, other: "Schedule") -> list[datetime]:
+        """When `other`, the same text with another calendar, fires the occurrences that this fires at `t`."""
+        return []
+
     def _next(self, t: datetime) -> datetime | None:
         return None
 
@@ -104,6 +108,9 @@ class At(Schedule):
     def describe(self) -> str:
         wall = self.instant.astimezone(self.zone).replace(tzinfo=None)
         return _("Once, at %s") % wall.isoformat(" ", "seconds" if wall.second else "minutes")
+
+    def counterparts(self, t: datetime, other: Schedule) -> list[datetime]:
+        return [other.instant] if isinstance(other, At) else []
 
     def _next(self, t: datetime) -> datetime | None:
         return self.instant if self.instant > t else None

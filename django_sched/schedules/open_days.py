@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from functools import lru_cache
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched.schedules.closures import Closures, OnClosedDay
 from django_sched.schedules.kinds import DAY, HORIZON, At, Every, Schedule
-from django_sched.schedules.wall_clock import Pattern, WallClock
+from django_sched.schedules.rule import RulePattern
+from django_sched.schedules.wall_clock import Pattern, WallClock, seconds_of_day
 from django_sched.schedules.zones import one_instant
 
 
@@ -44,6 +46,8 @@ def _never_fires() -> ValidationError:
 
 class OpenDaysPattern(Pattern):
     def __init__(self, pattern: Pattern, closures: Closures) -> None:
+        if isinstance(pattern, RulePattern) and closures.on_closed_day == OnClosedDay.SKIP:
+            pattern = RulePattern(pattern.rule, counted=closures.is_open)
         self.pattern, self.closures = pattern, closures
         self.follows_clock_changes = pattern.follows_clock_changes
         if pattern.first_day != date.min:
@@ -60,12 +64,30 @@ class OpenDaysPattern(Pattern):
             return times if times and self.closures.is_open(day) else ()
         if not self.closures.is_open(day):
             return ()
-        # An open day also takes the occurrences of the closed days just before it, or just after it.
-        step = -DAY if self.closures.on_closed_day == OnClosedDay.NEXT else DAY
-        while not self.closures.is_open(day := day + step):
-            if (moved := self.pattern.times_on(day)) and moved is not times:
+        for closed in self._moved_to(day):
+            if (moved := self.pattern.times_on(closed)) and moved is not times:
                 times = sorted({*times, *moved})
         return times
+
+    def occurrences_at(self, wall: datetime) -> list[Any]:
+        return [
+            occurrence
+            for day in (wall.date(), *self._moved_to(wall.date()))
+            if seconds_of_day(wall) in self.pattern.times_on(day)
+            for occurrence in self.pattern.occurrences_at(datetime.combine(day, wall.time()))
+        ]
+
+    def time_of(self, occurrence: Any) -> datetime | None:
+        if (wall := self.pattern.time_of(occurrence)) and (day := self.closures.moved(wall.date())):
+            return datetime.combine(day, wall.time())
+        return None
+
+    def _moved_to(self, day: date) -> Iterator[date]:
+        """The closed days just before or just after this open day, whose occurrences it takes."""
+        if self.closures.on_closed_day != OnClosedDay.SKIP:
+            step = -DAY if self.closures.on_closed_day == OnClosedDay.NEXT else DAY
+            while not self.closures.is_open(day := day + step):
+                yield day
 
 
 _open_days_pattern = lru_cache(maxsize=16_384)(OpenDaysPattern)

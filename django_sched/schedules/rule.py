@@ -2,15 +2,16 @@
 
 dateutil selects the days, one year at a time. INTERVAL, BYSETPOS, COUNT and UNTIL are applied here, because
 dateutil would walk from DTSTART for every answer, and on to the year 9999 for a rule that never fires.
+So is BYWEEKNO, because dateutil misnumbers the week at the start of some years.
 """
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import MAXYEAR, date, datetime
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import islice
+from typing import Any
 
 from dateutil import rrule
 from django.core.exceptions import ValidationError
@@ -30,11 +31,14 @@ class Rule(WallClock):
 
 
 class RulePattern(Pattern):
-    def __init__(self, rule: RuleParts) -> None:
+    def __init__(self, rule: RuleParts, counted: Callable[[date], bool] = bool) -> None:
+        """`counted` says which days BYSETPOS counts. By default all are."""
         if rule.interval * LONGEST_PERIOD[rule.frequency] > HORIZON:
             raise ValidationError(_("A rule's INTERVAL can be at most 50 years."))
-        self.rule, self.first_day = rule, rule.start.date()
+        self.rule, self.counted, self.first_day = rule, counted, rule.start.date()
         self.first_period = self._period(self.first_day)
+        if rule.days.weeks and not _is_in_weeks(self.first_day, rule.days):
+            self.first_period = self.first_day.year  # 1 January can be in the last week of the year before
         self.times = array("I", [h * 3600 + m * 60 + rule.second for h in rule.hours for m in rule.minutes])
         self.end = datetime.max
         if rule.repeats:
@@ -55,12 +59,27 @@ class RulePattern(Pattern):
         period = self._period(day)
         if (period - self.first_period) % self.rule.interval:
             return ()
-        times = _cached_picks(self, period).get(day, ()) if self.rule.positions else self.times
+        times: Sequence[int] = self.times
+        if self.rule.positions:
+            picks = _cached_picks(self, period).values()
+            times = sorted({seconds_of_day(wall) for wall in picks if wall.date() == day})
         if day == self.first_day:
             times = times[bisect_left(times, seconds_of_day(self.rule.start)) :]
         if day == self.last_day:
             times = times[: bisect_right(times, seconds_of_day(self.end))]
         return times
+
+    def occurrences_at(self, wall: datetime) -> list[Any]:
+        if not self.rule.positions:
+            return [wall]
+        period = self._period(wall.date())
+        return [(period, position) for position, at in _cached_picks(self, period).items() if at == wall]
+
+    def time_of(self, occurrence: Any) -> datetime | None:
+        if not self.rule.positions:
+            return super().time_of(occurrence)
+        period, position = occurrence
+        return _cached_picks(self, period).get(position)
 
     def _selects(self, day: date) -> bool:
         return day in _selected_days(self.rule.days, day.year)
@@ -74,7 +93,7 @@ class RulePattern(Pattern):
                 return (day.toordinal() - 1 - self.rule.days.week_start) // 7
             case "MONTHLY":
                 return day.year * 12 + day.month - 1
-        return day.year
+        return _middle_of_week(day, self.rule.days).year if self.rule.days.weeks else day.year
 
     def _first_day_of(self, period: int) -> date:
         match self.rule.frequency:
@@ -86,18 +105,18 @@ class RulePattern(Pattern):
                 return date(period // 12, period % 12 + 1, 1)
         return date(period, 1, 1)
 
-    def _picks(self, period: int) -> Mapping[date, Sequence[int]]:
-        """The times that BYSETPOS picks from all those in a period."""
-        first = self._first_day_of(period)
-        following = (first + number * DAY for number in range(366))
-        days = [*filter(self._selects, takewhile(lambda day: self._period(day) == period, following))]
-        total = len(days) * len(self.times)
-        indexes = {
-            each - 1 if each > 0 else total + each for each in self.rule.positions if abs(each) <= total
-        }
-        picks = defaultdict(list)
-        for index in sorted(indexes):
-            picks[days[index // len(self.times)]].append(self.times[index % len(self.times)])
+    def _picks(self, period: int) -> Mapping[int, datetime]:
+        """The local time at each of BYSETPOS's positions among all those in a period."""
+        first, length = self._first_day_of(period), LONGEST_PERIOD[self.rule.frequency].days
+        nearby = (first + number * DAY for number in range(-3, length + 3))  # a week can span New Year
+        days = [
+            day for day in nearby if self._period(day) == period and self._selects(day) and self.counted(day)
+        ]
+        picks = {}
+        for position in self.rule.positions:
+            if abs(position) <= len(days) * len(self.times):
+                day, time = divmod(position - 1 if position > 0 else position, len(self.times))
+                picks[position] = datetime.fromordinal(days[day].toordinal()) + self.times[time] * SECOND
         return picks
 
     def _occurrence(self, number: int) -> datetime:
@@ -126,11 +145,21 @@ def _selected_days(days: DayFilter, year: int) -> frozenset[date]:
             rrule.YEARLY,
             dtstart=datetime(year, 1, 1),
             interval=MAXYEAR,  # so that it stops after this year
-            wkst=days.week_start,
             bymonth=days.months or (range(1, 13) if days.counts_in_month else None),
-            byweekno=days.weeks or None,
             byyearday=days.year_days or None,
             bymonthday=days.month_days or None,
             byweekday=weekdays,
         )
+        if not days.weeks or _is_in_weeks(moment.date(), days)
     )
+
+
+def _middle_of_week(day: date, days: DayFilter) -> date:
+    """A week belongs to the year that has four of its days, and so its middle one."""
+    return day + (3 - (day.weekday() - days.week_start) % 7) * DAY
+
+
+def _is_in_weeks(day: date, days: DayFilter) -> bool:
+    middle = _middle_of_week(day, days)
+    before, after = (middle - date(middle.year, 1, 1)).days, (date(middle.year, 12, 31) - middle).days
+    return before // 7 + 1 in days.weeks or -(after // 7 + 1) in days.weeks

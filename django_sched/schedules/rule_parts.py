@@ -31,6 +31,7 @@ RANGES = {
 }
 PARTS = {"FREQ", "UNTIL", "WKST", "BYDAY", *RANGES}
 
+_TZID = re.compile(r'TZID ?= ?("[^"]+"|[^:;=]+)', re.IGNORECASE)
 _DTSTART = re.compile(r"DTSTART(?:;VALUE=DATE(?:-TIME)?|;TZID=\"?([^:;\"]+)\"?)*[:=]([\d:T-]*Z?);?")
 _MOMENT = re.compile(r"\d{4}-?\d\d-?\d\d(T\d\d:?\d\d(:?\d\d)?Z?)?", re.ASCII)
 _BYDAY = re.compile(rf"([+-]?\d+)?({'|'.join(WEEKDAY_CODES)})", re.ASCII)
@@ -69,6 +70,8 @@ class RuleParts(NamedTuple):
 
 
 def read_rule(typed: str, zone: ZoneInfo, starts_at: datetime | None) -> RuleParts:
+    if named := _TZID.search(typed):  # before its case and spaces are lost, so that a refusal can quote it
+        typed = typed.replace(named[0], "TZID=" + get_zone(named[1].strip('" ')).key)
     # Line breaks arrive as spaces, as a literal \n, or not at all: a browser removes them from a text input.
     text = re.sub(r"\s|\\[RN]", "", typed.upper())
     if other := re.search(r"EXDATE|RDATE|EXRULE|DTEND|RRULE.*(RRULE)", text):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 from itertools import takewhile
+from typing import Any, cast
 
 from django_sched.schedules.kinds import DAY, HORIZON, Schedule
 from django_sched.schedules.zones import every_instant, one_instant
@@ -36,6 +37,14 @@ class Pattern(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def occurrences_at(self, wall: datetime) -> list[Any]:
+        """Keys for what fires at this time. An occurrence keeps its key wherever a calendar puts it."""
+        return [wall]
+
+    def time_of(self, occurrence: Any) -> datetime | None:
+        """When the occurrence with this key fires, if it does."""
+        return cast(datetime, occurrence)
 
     def times_after(self, wall: datetime) -> Iterator[datetime]:
         """The naive fire times after `wall`, as far as the horizon."""
@@ -75,6 +84,13 @@ class WallClock(Schedule):
         if self.pattern.first_day == date.min:
             return bool(self.next_after(SOME_TIME))
         return bool(self.next_after(datetime.combine(self.pattern.first_day - DAY, time(), UTC)))
+
+    def counterparts(self, t: datetime, other: Schedule) -> list[datetime]:
+        if not isinstance(other, WallClock):
+            return []
+        wall = t.astimezone(self.zone).replace(tzinfo=None)
+        walls = filter(None, map(other.pattern.time_of, self.pattern.occurrences_at(wall)))
+        return [t if each == wall else one_instant(each, self.zone) for each in walls]
 
     def _next(self, t: datetime) -> datetime | None:
         return _cached_next(self, t)

@@ -24,7 +24,7 @@ def get_zone(name: str) -> ZoneInfo:
     elif likely := _likely(key):
         hint = _('Did you mean "%s"?') % likely
     else:
-        hint = _('Use a name such as "Europe/Paris" or "UTC".')
+        hint = _('Use an IANA name, such as "Europe/Paris" or "UTC".')
     raise ValidationError(_("%s is not a time zone.") % quoted(name or settings.TIME_ZONE) + " " + hint)
 
 

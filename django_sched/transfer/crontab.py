@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from contextlib import suppress
 from functools import lru_cache, partial
 
 from django.core.exceptions import ValidationError
@@ -31,7 +32,7 @@ def read(data: bytes, timezone: str) -> list[Source]:
         raise ValidationError(_("Line %d has a NUL byte. Save the file as UTF-8 text.") % number)
     timezone = timezone and schedules.get_zone(timezone).key
     variables: dict[str, str] = {}
-    sources, modules = [], set[str]()
+    sources, modules, projects = [], set[str](), set[str]()
     for number, typed in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = typed.strip().lstrip("\ufeff")
         if not line or line.startswith("#"):
@@ -49,12 +50,17 @@ def read(data: bytes, timezone: str) -> list[Source]:
                 )
         else:
             label = _("line %(number)d: %(line)s") % {"number": number, "line": " ".join(line.split())[:200]}
-            sources.append(Source(label, partial(_translate, line, variables, timezone, modules)))
+            sources.append(Source(label, partial(_translate, line, variables, timezone, modules, projects)))
+            with suppress(ValidationError):  # `_translate` reports it
+                if (entry := _ENTRY.fullmatch(line)) and (project := _call(entry[2], variables).project):
+                    projects.add(project)
     return sources
 
 
-def _translate(line: str, variables: dict[str, str], timezone: str, modules: set[str]) -> Draft:
-    """`modules` are all the settings modules that the file names."""
+def _translate(
+    line: str, variables: dict[str, str], timezone: str, modules: set[str], projects: set[str]
+) -> Draft:
+    """`modules` and `projects` are all the settings modules and project directories that the file names."""
     if not (entry := _ENTRY.fullmatch(line)):
         raise ValidationError(_("This is not a comment, a variable, or a schedule followed by a command."))
     timing, command = entry.groups()
@@ -73,6 +79,9 @@ def _translate(line: str, variables: dict[str, str], timezone: str, modules: set
         call.notes.append(_("It is for another settings module, %s.") % module)
         if len(modules) > 1:
             raise ValidationError([call.notes[-1], _("Import the file with each module in turn.")])
+    if call.project and len(projects) > 1:
+        message = _("The file is for several projects. Resume this task only if %s is this one.")
+        call.notes.append(message % call.project)
     if "@" in (addresses := variables.get("MAILTO", "")):
         call.fields["alert_emails"] = addresses
         call.notes.append(_("MAILTO is now told of its failures, and is not sent its output."))

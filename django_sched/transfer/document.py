@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 from django_sched import limits
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import get_calendar
-from django_sched.models import Calendar, Task, unreadable
+from django_sched.models import Calendar, Cursor, Task, unreadable
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.dependency import EDGE_FIELDS
 from django_sched.models.storable import text_problem
@@ -28,7 +28,7 @@ from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.storing import stored_waits
 
 FORMAT = "django_sched"
-VERSION = 2
+VERSION = 3
 ADDED_IN_2 = {"tags", "calendar", "on_closed_day"}
 """A file of version 1 knows nothing of these, so it leaves them as they are."""
 ERRORS_SHOWN = 20
@@ -48,7 +48,11 @@ def export(tasks: models.QuerySet[Task], progress: Progress) -> str:
     calendars = Calendar.objects.values(*CALENDAR_FIELDS)
     if tasks.query.has_filters():
         calendars = calendars.filter(pk__in={task.calendar_id for task in used})
-    records = (_record(task, waits[task.pk], declarations.get(task.pk)) for task in progress(ordered))
+    done = set(Cursor.objects.filter(done=True).values_list("task", flat=True))
+    records = (
+        _record(task, waits[task.pk], declarations.get(task.pk), task.pk in done)
+        for task in progress(ordered)
+    )
     calendar_list = _lines(sorted(calendars, key=lambda calendar: calendar["name"]))
     return (
         f'{{"format": "{FORMAT}", "version": {VERSION}, '
@@ -61,9 +65,11 @@ def _lines(records: Iterable[Any]) -> str:
     return f"[\n{lines}\n]" if lines else "[]"
 
 
-def _record(task: Task, waits: Waits, declaration: declared.Record | None) -> dict[str, Any]:
+def _record(task: Task, waits: Waits, declaration: declared.Record | None, done: bool) -> dict[str, Any]:
     record = {name: getattr(task, name) for name in FIELDS}
     record["after"] = [vars(wait) for wait in waits.values()]
+    if done and task.once:
+        record["completed"] = True
     if declaration:
         record["declared"] = declaration
     if broken := faults(task, waits.values()):
@@ -80,14 +86,14 @@ def _text(value: datetime | timedelta | Calendar) -> str:
 def read(data: bytes, progress: Progress, allow_broken: bool) -> tuple[list[Entry], list[Calendar]]:
     """The file's tasks and calendars, unsaved, or a ValidationError that lists what is wrong."""
     document = _document(data)
-    calendars = _calendars(document.get("calendars") or [])
+    calendars = _calendars(document.get("calendars") or [], document["version"])
     calendar_for = cache(lambda name: calendars.get(name) or get_calendar(name))
     entries: dict[str, Entry] = {}
     errors: list[str] = []
     for number, record in enumerate(progress(document["tasks"]), 1):
         try:
             entry = _entry(record, allow_broken, calendar_for)
-            if document["version"] in (1, "1"):
+            if document["version"] == 1:
                 entry.fields = [name for name in FIELDS if name in record or name not in ADDED_IN_2]
             if entries.setdefault(entry.task.name, entry) is not entry:
                 raise ValidationError(_("Two entries have this name."))
@@ -103,12 +109,14 @@ def read(data: bytes, progress: Progress, allow_broken: bool) -> tuple[list[Entr
     return list(entries.values()), list(calendars.values())
 
 
-def _calendars(records: Any) -> dict[str, Calendar]:
+def _calendars(records: Any, version: int) -> dict[str, Calendar]:
     calendars: dict[str, Calendar] = {}
     for number, record in enumerate(records if isinstance(records, list) else [records], 1):
         try:
             _check_keys(record, CALENDAR_FIELDS, ["name"])
             calendar = Calendar(**{name: value for name, value in record.items() if value is not None})
+            if version < 3 and not calendar.weekdays:  # it did not mean the country's own week yet
+                calendar.weekdays = "mon-fri"
             calendar.clean_fields()
             if calendars.setdefault(calendar.name, calendar) is not calendar:
                 raise ValidationError(_("Two calendars have this name."))
@@ -127,14 +135,15 @@ def _document(data: bytes) -> dict[str, Any]:
         raise ValidationError(_("The file is not JSON: %s.") % error) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValidationError(_('This is not a file from `sched export`: it lacks "format": "%s".') % FORMAT)
-    if document.get("version") not in (1, "1", VERSION, str(VERSION)):
+    versions = range(1, VERSION + 1)
+    if document.get("version") not in [*versions, *map(str, versions)]:
         raise ValidationError(
             _("The file has version %(theirs)s of the format, and this release reads up to version %(ours)d.")
             % {"theirs": quoted(document.get("version")), "ours": VERSION}
         )
     if not isinstance(document.get("tasks"), list):
         raise ValidationError(_('The file has no list of "tasks".'))
-    return document
+    return document | {"version": int(document["version"])}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -146,7 +155,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(record: Any, allow_broken: bool, calendar_for: Callable[[str], Calendar]) -> Entry:
-    _check_keys(record, {*FIELDS, "after", "broken", "declared"}, REQUIRED)
+    _check_keys(record, {*FIELDS, "after", "broken", "completed", "declared"}, REQUIRED)
     period = {name: localized(name, record.get(name), record.get("timezone")) for name in PERIOD}
     values = _values(record | period | {"calendar": None}, FIELDS)
     calendar = str(record.get("calendar") or "").strip()
@@ -169,6 +178,9 @@ def _entry(record: Any, allow_broken: bool, calendar_for: Callable[[str], Calend
     if causes and task.enabled and not (allow_broken or record.get("broken")):
         raise ValidationError([*causes[:-1], causes[-1] + " " + _("(--allow-broken stores it anyway.)")])
     notes = [_("Broken: %s") % cause for cause in causes]
+    if record.get("completed") and task.enabled and not Task.objects.filter(name=task.name).exists():
+        task.enabled = False
+        notes.append(_("It runs once and has completed, so it is paused. Resume it to run it here too."))
     declaration = declared.checked(record["declared"]) if "declared" in record else None
     return Entry(task, FIELDS, waits, notes, declared=declaration)
 

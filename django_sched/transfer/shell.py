@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from getopt import GetoptError, getopt
 from pathlib import PurePosixPath
+from posixpath import normpath
 
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
@@ -48,6 +49,8 @@ class UnknownProgram(ValidationError):
 class Call(Draft):
     words: list[str] = field(default_factory=list)
     """The command's name and arguments."""
+    project: str = ""
+    """The directory of its manage.py, if the line says."""
     _cd: list[Word] = field(default_factory=list)
 
     def read(self, command: str, variables: Mapping[str, str], depth: int = 0) -> None:
@@ -137,6 +140,8 @@ class Call(Draft):
         if not rest:
             raise UnknownProgram(words)
         project = PurePosixPath(rest[0].text).parent
+        if _name(rest) == "manage.py" and (self._cd or project.name):
+            self.project = normpath(PurePosixPath(_text(self._cd[-1:]), project))
         if (
             self._cd
             and _name(rest) == "manage.py"
@@ -164,6 +169,9 @@ class Call(Draft):
         if name not in WRAPPERS or len(rest) < wrapper.operands:
             raise UnknownProgram(words)
         options, operand, rest = dict(pairs), _text(rest[: wrapper.operands]), rest[wrapper.operands :]
+        if name == "flock":  # not to wait at all is the same as -n
+            pairs = [("-n", "") if _is_no_wait(*pair) else pair for pair in pairs]
+            options = dict(pairs)
         if wrapper.understood is None:
             self._lose(words[: len(words) - len(rest)])
         elif lost := [
@@ -179,8 +187,7 @@ class Call(Draft):
         return name, options, rest
 
     def _read_lock(self, lock: str, options: dict[str, str]) -> None:
-        wait = options.get("-w") or options.get("--wait") or options.get("--timeout") or "forever"
-        gives_up = options.keys() & {"-n", "--nb", "--nonblocking"} or not wait.strip("0.")
+        gives_up = options.keys() & {"-n", "--nb", "--nonblocking"}
         self.fields.setdefault("overlap", (Overlap.SKIP if gives_up else Overlap.QUEUE).value)
         self.notes.append(_("The lock %s now keeps it apart from its own runs only.") % lock)
 
@@ -203,6 +210,10 @@ class Call(Draft):
                 self.words.append(word.text)
         if not self.words:
             raise ValidationError(_("It names no command after manage.py."))
+
+
+def _is_no_wait(option: str, value: str) -> bool:
+    return option in ("-w", "--wait", "--timeout") and bool(re.fullmatch(r"0*\.?0+", value))
 
 
 def _name(words: list[Word]) -> str:

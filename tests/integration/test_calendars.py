@@ -4,11 +4,13 @@ from functools import partial
 
 import pytest
 from django.core.exceptions import ValidationError
-from django.db import connections
+from django.db import connection, connections
 from django.db.models import ProtectedError
 
 from django_sched import api, testing
 from django_sched.models import Calendar, Command, Task
+from tests.commands import sched
+from tests.integration.admin_pages import url, visit
 
 pytestmark = pytest.mark.django_db
 
@@ -39,7 +41,7 @@ def test_adding_again_replaces():
         ({"name": " "}, {"name"}),
         ({"name": "a\0b"}, {"name"}),
         ({"name": "a" * 101}, {"name"}),
-        ({"weekdays": "", "closed": "24.12.2030", "country": "Narnia"}, {"weekdays", "closed", "country"}),
+        ({"weekdays": [], "closed": "24.12.2030", "country": "Narnia"}, {"weekdays", "closed", "country"}),
         ({"weekdays": "fri-mon"}, {"weekdays"}),
         ({"country": "US", "subdivision": "BY"}, {"subdivision"}),
         ({"closed": ["2030-12-24"], "open": ["2030-12-24"]}, {"open"}),
@@ -105,7 +107,7 @@ def test_an_edit_that_would_stop_a_task_for_good_is_refused():
     for attempt in calendar.full_clean, calendar.save:
         with pytest.raises(ValidationError, match=r'"job" first\. This never fires'):
             attempt()
-    assert Calendar.objects.get().weekdays == "mon-fri"
+    assert Calendar.objects.get().weekdays == ""
     with pytest.raises(ProtectedError):
         calendar.delete()
 
@@ -133,3 +135,50 @@ def test_concurrent_edits_and_additions_leave_every_task_up_to_date():
     assert (
         list(Task.objects.values_list("closures", flat=True)) == [str(Calendar.objects.get().closures())] * 20
     )
+
+
+def test_an_upsert_moves_the_tasks():
+    api.add_calendar("office")
+    add("0 9 * * *")
+    target = {"unique_fields": ["name"]} if connection.features.supports_update_conflicts_with_target else {}
+    Calendar.objects.bulk_create(
+        [Calendar(name="office", weekdays="sun")], update_conflicts=True, update_fields=["weekdays"], **target
+    )
+    assert Task.objects.get().next_run_at.isoweekday() == 7
+
+
+def test_a_running_scheduler_runs_a_moved_occurrence_once():
+    api.add_calendar("office")
+    with testing.Clock(FRIDAY + "Z") as clock:
+        add("0 9 23 * *", "ran", on_closed_day="next")
+        add("0 9 24 * *", "to come", on_closed_day="previous")
+        assert times(clock.advance("3d"), "ran") == ["23 09:00"]
+        api.add_calendar("office", closed="2030-12-24")
+        runs = clock.advance("1h")
+        api.add_calendar("office", closed="2030-12-23")
+        runs += clock.advance("5d")
+    assert (times(runs, "ran"), times(runs, "to come")) == ([], ["23 09:00"])
+
+
+def test_the_form_and_check_name_the_days_that_a_country_alone_leaves_open(admin_client):
+    assert (
+        "Easter Monday"
+        in visit(admin_client, "calendar_add").press("Save", name="office", country="GB").words
+    )
+    assert "Easter Monday" in visit(admin_client, "calendar_change", Calendar.objects.get()).words
+    add("@daily")
+    result = sched("check")
+    assert (result.code, "Easter Monday" in result.err) == (0, True)
+
+
+def test_the_form_takes_categories_and_names(admin_client):
+    typed = {
+        "name": "office",
+        "country": "SE",
+        "categories": "de_facto",
+        "closed": "2030-01-02 <b>Stocktaking",
+    }
+    visit(admin_client, "calendar_add").press("Save", **typed)
+    page = admin_client.get(url("calendar_change", Calendar.objects.get()), {"year": 2030}).content.decode()
+    assert "Wed 2 Jan</strong>: &lt;b&gt;Stocktaking" in page
+    assert "Tue 24 Dec</strong>" in page

@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from django_sched import api, declarations
-from django_sched.models import Command, Dependency, Task
+from django_sched import api, declarations, testing
+from django_sched.models import Calendar, Command, Dependency, Task
 from django_sched.models.task import FIELDS
 from tests.commands import imported, sched
 from tests.declaring import code  # noqa: F401
@@ -163,7 +163,7 @@ def test_a_task_that_cannot_run_here_can_be_stored_on_request(path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"format": "django_sched", "version": 3, "tasks": []}', 'version "3"'),
+        ('{"format": "django_sched", "version": 4, "tasks": []}', 'version "4"'),
         ('{"format": "django_sched", "version": 1, "tasks": [', "not JSON"),
         ('{"format": "django_sched", "version": 1, "version": 2}', "two values"),
         ('[{"model": "django_sched.task"}]', "not a file from `sched export`"),
@@ -188,3 +188,30 @@ def test_an_export_that_windows_saved_reads_the_same(path, encoding):
     api.add(**EVERYTHING)
     path.write_text(sched("export").out, encoding, newline="\r\n")
     assert imported("json", path) == [("unchanged", "")] * 2
+
+
+def test_a_calendar_arrives_with_its_week_categories_and_names(path):
+    api.add_calendar("office", country="SE", categories=["de_facto"], closed="2030-01-02 Stocktaking")
+    path.write_text(sched("export").out)
+    Calendar.objects.all().delete()
+    assert sched("import", "json", path).code == 0
+    stored = Calendar.objects.values_list("weekdays", "categories", "closed").get()
+    assert stored == ("", "de_facto", "2030-01-02 # Stocktaking")
+
+
+@pytest.mark.parametrize(("version", "weekdays"), [(2, "mon-fri"), ("2", "mon-fri"), (3, "")])
+def test_a_calendar_without_weekdays_means_what_it_did_in_its_version(path, version, weekdays):
+    sched("import", "json", write(path, version=version, calendars=[{"name": "office", "country": "SA"}]))
+    assert Calendar.objects.get().weekdays == weekdays
+
+
+def test_a_once_task_that_has_completed_arrives_paused(path):
+    with testing.Clock("2030-01-01 00:00") as clock:
+        api.add("@hourly", basic.nothing, name="done", once=True)
+        api.add("@yearly", basic.nothing, name="to do", once=True)
+        clock.advance("2h")
+    path.write_text(sched("export").out)
+    assert "2 unchanged" in sched("import", "json", path).out
+    wipe()
+    assert "has completed" in sched("import", "json", path).out
+    assert dict(Task.objects.values_list("name", "enabled")) == {"done": False, "to do": True}

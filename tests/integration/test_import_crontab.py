@@ -259,3 +259,25 @@ def test_dry_and_strict_imports_store_nothing(crontab, tmp_path):
     assert not Task.objects.exists()
     assert sched("import", "crontab", tmp_path / "crontab").code == 0
     assert Task.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "is_lost"), [("-w 0", False), ("-w0", False), ("--timeout=0.0", False), ("-w 10", True)]
+)
+def test_a_lock_that_is_not_waited_for_is_carried_over(crontab, options, is_lost):
+    crontab(f"@daily flock {options} /tmp/l {CLEAR}")
+    assert ("Not carried over" in Task.objects.get().description) is is_lost
+
+
+@pytest.mark.parametrize(
+    ("second", "is_noted"),
+    [
+        ("cd /srv/blog && python manage.py", True),
+        ("/srv/blog/manage.py", True),
+        ("cd /srv/shop/ && ./manage.py", False),
+        ("cd /srv && python shop/manage.py", False),
+    ],
+)
+def test_lines_for_several_projects_say_so(crontab, second, is_noted):
+    crontab(f"@daily cd /srv/shop && {CLEAR}\n@daily {second} check\n@daily cd /tmp && rm old")
+    assert ["several projects" in task.description for task in Task.objects.all()] == [is_noted] * 2

@@ -1,9 +1,10 @@
 """Recurrence rules and business calendars, held against a model that tries one day after another."""
 
+import re
 import sys
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
-from itertools import islice, pairwise, takewhile
+from itertools import groupby, islice, pairwise, takewhile
 from zoneinfo import ZoneInfo
 
 import holidays
@@ -15,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from django_sched.schedules import Closures, kind_of, parse
-from django_sched.schedules.closures import read_dates, read_region, read_weekdays
+from django_sched.schedules.closures import read_region, read_weekdays
+from django_sched.schedules.date_lists import read_dates
 
 at = datetime.fromisoformat
 DAY = timedelta(days=1)
@@ -49,7 +51,7 @@ rules = st.tuples(
                 "MONTHLY;BYMONTHDAY=-2,1",
             ),
             *("MONTHLY;BYDAY=MO,TU,WE,TH,FR;BYSETPOS=-1,2", "MONTHLY;BYDAY=SU;BYHOUR=2,9;BYSETPOS=3,-1"),
-            *("YEARLY;BYDAY=20MO", "YEARLY;BYWEEKNO=1,-1;BYDAY=MO,SU", "YEARLY;BYYEARDAY=-1,60"),
+            *("YEARLY;BYDAY=20MO", "YEARLY;BYWEEKNO=2,-2;BYDAY=MO,SU", "YEARLY;BYYEARDAY=-1,60"),
             *("DAILY;BYHOUR=1,2;BYMINUTE=0,45;BYSETPOS=2,3", "YEARLY;BYDAY=FR;BYMONTHDAY=13"),
         ]
     ),
@@ -70,7 +72,7 @@ calendars = st.builds(
 @cache
 def public_holidays(country, subdivision):
     return (
-        set(holidays.country_holidays(country, subdivision or None, range(2026, 2032))) if country else set()
+        set(holidays.country_holidays(country, subdivision or None, range(2017, 2032))) if country else set()
     )
 
 
@@ -86,8 +88,24 @@ def first_instant(wall, zone):
     return wall.replace(tzinfo=zone).astimezone(UTC)
 
 
+def picked_from_open_days(text, calendar):
+    """The times of a monthly rule whose BYSETPOS counts only open days."""
+    positions = [int(each) for each in re.search("BYSETPOS=([^;]+)", text)[1].split(",")]
+    start = at(text[8:23])
+    until = at(text.partition("UNTIL=")[2] or "9000-01-01")
+    whole_months = re.sub(";(BYSETPOS|COUNT|UNTIL)=[^;]+", "", text[:14] + "01" + text[16:])
+    picked = []
+    walls = takewhile(lambda wall: wall.year < 2032, rrulestr(whole_months))
+    for _month, group in groupby(walls, lambda wall: (wall.year, wall.month)):
+        times = [wall for wall in group if is_open(calendar, wall.date())]
+        picked += sorted({times[n - (n > 0)] for n in positions if abs(n) <= len(times)})
+    return [wall for wall in picked if start <= wall <= until][: 40 if "COUNT" in text else None]
+
+
 def model(text, zone, calendar):
     walls = rrulestr(text) if "RRULE" in text else CronSim(text, datetime(2026, 11, 1))
+    if calendar and calendar.on_closed_day == "skip" and re.search("MONTHLY.*BYSETPOS", text):
+        walls = picked_from_open_days(text, calendar)
     instants = set()
     for wall in takewhile(lambda wall: wall < datetime(2031, 3, 1), walls):
         while calendar and calendar.on_closed_day != "skip" and not is_open(calendar, wall.date()):
@@ -302,7 +320,6 @@ def test_typed_regions(typed):
         (read_dates, ["2027-02-01..2027-01-01"], "backwards"),
         (read_dates, ["2027-01-01..8000-01-01"], "at most 1000"),
         (read_region, ["XX", ""], "ISO code"),
-        (read_region, ["ECB", ""], "ISO code"),
         (read_region, ["DE", "Texas"], "It has: BB"),
         (read_region, ["", "BY"], "needs a country"),
         (Closures.parse, ["1,2;DE"], "damaged"),
