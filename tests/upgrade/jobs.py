@@ -1,3 +1,5 @@
+import os
+
 from django_sched import api
 
 
@@ -9,3 +11,11 @@ def declared():
 @api.scheduled("@after", name="declared follower", after=[declared])
 def follower():
     pass
+
+
+def retired():
+    pass
+
+
+if "FIRST_DEPLOY" in os.environ:
+    api.scheduled("0 0 29 2 *", name="retired")(retired)

@@ -56,14 +56,14 @@ def work(journal, seconds=0, until=None, failures=0, child=False):
     return "done"
 
 
-def snooze_once(journal):
+def snooze_once(journal, duration="100ms"):
     marker = Path(f"{journal}-snoozed-{api.current_run().id}")
     if marker.exists():
         return work(journal)
     _note(journal, "start")
     marker.touch()
     _note(journal, "snooze")
-    raise api.Snooze("100ms")
+    raise api.Snooze(duration)
 
 
 def split(journal):
