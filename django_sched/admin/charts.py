@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from datetime import timedelta
-from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from django_sched.admin import history, pairs
 from django_sched.admin.pipeline import Pipeline
 from django_sched.admin.status import statuses
 from django_sched.models import Run, Task, unreadable
+from django_sched.rules import graph
 from django_sched.rules.states import Reason
 from django_sched.templatetags.display import GLYPHS, Links, exact, kind_of, outcome, state_label, summary
 from django_sched.text.durations import describe_duration
@@ -227,9 +227,8 @@ def _depths(nodes: Sequence[int], edges: Collection[Pair]) -> dict[int, int]:
     for prerequisite, node in edges:
         needs[node].append(prerequisite)
         feeds[prerequisite].append(node)
-    try:
-        order = list(TopologicalSorter(needs).static_order())
-    except CycleError:  # written with raw SQL
+    order = graph.in_order(needs)
+    if len(order) < len(nodes):  # a cycle, written with raw SQL
         order = list(nodes)
     depth: dict[int, int] = {}
     for node in order:

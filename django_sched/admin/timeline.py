@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
-from graphlib import CycleError, TopologicalSorter
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from django_sched.admin.charts import percent
 from django_sched.engine.planner import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
+from django_sched.rules import graph
 from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import State
 from django_sched.rules.timing import INSTANT, Position, Timing
@@ -274,9 +274,8 @@ def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: dateti
         return list(islice(timeline.between(now, end - INSTANT), most)) if timeline else []
 
     left = pairs.runs_left(engine, MOST_JOINED)
-    with suppress(CycleError):  # written with raw SQL
-        for pk in TopologicalSorter(needs).static_order():
-            if pk in special:
-                times[pk] = between(engine.timeline(pk), left[pk])
-            elif pk in needs:
-                times[pk] = times.get(needs[pk][0], ())
+    for pk in graph.in_order(needs):
+        if pk in special:
+            times[pk] = between(engine.timeline(pk), left[pk])
+        elif pk in needs:
+            times[pk] = times.get(needs[pk][0], ())
