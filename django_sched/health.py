@@ -13,9 +13,8 @@ from django.utils.translation import ngettext
 
 from django_sched import conf
 from django_sched.models import Cursor, Hold, Lease, Node, Run, SetAside, Task
-from django_sched.models.database import DatabaseTime, utcnow
+from django_sched.models.database import UNREADABLE, DatabaseTime, utcnow
 from django_sched.models.latest import so_far
-from django_sched.models.unreadable import UNREADABLE
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration
 

@@ -16,9 +16,8 @@ from django.views.decorators.http import require_safe
 
 from django_sched import conf, health, limits
 from django_sched.models import Cursor, Run, Task
-from django_sched.models.database import utcnow
+from django_sched.models.database import read_columns, utcnow
 from django_sched.models.latest import NEWEST_FIRST, for_the_task, latest_outcome, own_runs, so_far
-from django_sched.models.unreadable import read_columns
 from django_sched.rules.states import UNFINISHED, State
 
 try:

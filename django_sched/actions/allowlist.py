@@ -13,7 +13,7 @@ from django.core.management import get_commands
 from django.utils.translation import gettext as _
 
 from django_sched import conf
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions.kinds import COMMAND_PREFIX
 
 JOB_MODULES = ("jobs", "tasks", "cron")
 

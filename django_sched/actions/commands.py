@@ -1,8 +1,9 @@
 """Management commands as actions. Every use of argparse's private names is in this module."""
 
 import argparse
+import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -11,9 +12,7 @@ from django.core.management import BaseCommand, CommandError, CommandParser, cal
 from django.db import connections
 from django.utils.translation import gettext as _
 
-from django_sched.actions.kinds import Action
-from django_sched.actions.parameters import Parameter, of_command
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions.kinds import COMMAND_PREFIX, EMPTY, Action, Parameter
 from django_sched.runtime.exceptions import exception_of
 from django_sched.runtime.transactions import UncommittedWork, has_uncommitted_work
 from django_sched.text.user_input import without_colour
@@ -45,7 +44,7 @@ class Command(Action):
 
     @property
     def parameters(self) -> list[Parameter]:
-        return of_command(self._own_arguments)
+        return _parameters(self._own_arguments)
 
     def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
         try:
@@ -119,6 +118,40 @@ def _refusing_open_transactions() -> Iterator[None]:
 
 def _has_uncommitted_work() -> bool:
     return any(map(has_uncommitted_work, connections.all(initialized_only=True)))
+
+
+def _parameters(options: Iterable[argparse.Action]) -> list[Parameter]:
+    """Empty for a command with subcommands, whose parameters depend on the one that is chosen."""
+    options = list(options)
+    if any(each.nargs == argparse.PARSER for each in options):
+        return []
+    return list({each.dest: _of_option(each) for each in options if each.help != argparse.SUPPRESS}.values())
+
+
+def _of_option(option: argparse.Action) -> Parameter:
+    kind: Any = option.type if option.type in (int, float) else str
+    if option.nargs == 0:
+        kind = (
+            bool
+            if isinstance(option.const, bool) or isinstance(option, argparse.BooleanOptionalAction)
+            else Any
+        )
+    elif (
+        option.nargs not in (None, "?")
+        or isinstance(option.default, list)
+        or "Append" in type(option).__name__
+    ):
+        kind = list
+    named = bool(option.option_strings)
+    return Parameter(
+        option.dest,
+        kind,
+        EMPTY if option.required and option.nargs not in ("*", argparse.REMAINDER) else option.default,
+        list(option.choices or ()),
+        re.sub(r"%\((\w+)\)s", lambda found: str(getattr(option, found[1], "")), str(option.help or "")),
+        positional=not named,
+        keyword=named,
+    )
 
 
 def _words(values: Sequence[Any]) -> list[str]:

@@ -2,23 +2,44 @@
 
 import asyncio
 import inspect
+import sys
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
-from types import AsyncGeneratorType, GeneratorType
-from typing import Any
+from types import AsyncGeneratorType, GeneratorType, ModuleType, SimpleNamespace
+from typing import Any, get_type_hints
 
 from asgiref.sync import ThreadSensitiveContext, iscoroutinefunction
 from django.core.exceptions import ValidationError
+from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from django_sched.actions.libraries import function_of, is_celery_task, task_context, tasks_library
-from django_sched.actions.parameters import Parameter, of_function
+from django_sched.runtime.context import current_run
 from django_sched.runtime.transactions import closing_new_connections
 
+COMMAND_PREFIX = "manage:"
+EMPTY: Any = inspect.Parameter.empty
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Described alike for functions and commands, so that a form can ask for it."""
+
+    name: str
+    annotation: Any = EMPTY
+    default: Any = EMPTY
+    """`EMPTY` if it is required."""
+    choices: Sequence[Any] = ()
+    help: str = ""
+    positional: bool = True
+    """Whether `args` can fill it."""
+    keyword: bool = True
+    """Whether `kwargs` can fill it."""
 
 
 class Action(ABC):
@@ -101,7 +122,7 @@ class Function(Action):
 
     @property
     def parameters(self) -> list[Parameter]:
-        return of_function(function_of(self._target), self._signature)
+        return _parameters(function_of(self._target), self._signature)
 
     def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         # Binding takes longer than a quick job, and depends only on this shape.
@@ -143,6 +164,28 @@ class Function(Action):
         return result
 
 
+def _parameters(function: Callable[..., Any], signature: inspect.Signature) -> list[Parameter]:
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+    return [
+        Parameter(
+            each.name,
+            _resolved(each.annotation, namespace),
+            each.default,
+            positional=each.kind is not each.KEYWORD_ONLY,
+            keyword=each.kind is not each.POSITIONAL_ONLY,
+        )
+        for each in signature.parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+
+
+def _resolved(annotation: Any, namespace: dict[str, Any]) -> Any:
+    # An annotation is any expression, perhaps of names that only a type checker has.
+    with suppress(Exception):
+        return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), namespace)["it"]
+    return EMPTY
+
+
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """A decorator's own parameters if it spells them out, else those of the function inside."""
     with suppress(ValueError, NameError):
@@ -169,3 +212,49 @@ async def _finish(job: Awaitable[Any], cancellations: list[BaseException]) -> An
         except asyncio.CancelledError as cancellation:
             cancellations.append(cancellation)
             raise
+
+
+# Tasks of Celery and `django.tasks`, recognised without importing either.
+
+
+def _library(target: object, *names: str) -> ModuleType | None:
+    modules = (sys.modules.get(name) for name in names)
+    return next((module for module in modules if module and isinstance(target, module.Task)), None)
+
+
+def tasks_library(target: object) -> ModuleType | None:
+    """The module that defines the class of this `django.tasks` task, built in or backported."""
+    return _library(target, "django.tasks.base", "django_tasks.base")
+
+
+def is_celery_task(target: object) -> bool:
+    return bool(_library(target, "celery.app.task"))
+
+
+def function_of(target: Any) -> Any:
+    """The function that a task was made from; anything else as it is."""
+    if tasks_library(target):
+        return target.func
+    if is_celery_task(target):
+        return target.run
+    return target
+
+
+def task_context(library: ModuleType, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What a back end would pass to a task that `takes_context`."""
+    now, run = timezone.now(), current_run()
+    result = library.TaskResult(
+        task=task,
+        id=str(uuid.uuid4()),
+        status=library.TaskResultStatus.RUNNING,
+        enqueued_at=now,
+        started_at=now,
+        finished_at=None,
+        last_attempted_at=now,
+        args=list(args),
+        kwargs=kwargs,
+        backend=task.backend,
+        errors=[],
+        worker_ids=["django_sched"] * (run.attempt if run else 1),  # their number is the attempt
+    )
+    return library.TaskContext(task_result=result)

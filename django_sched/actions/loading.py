@@ -1,13 +1,18 @@
-"""Import what a path names, if the allowlist permits both the path and what it turns out to be."""
+"""From a path to its action."""
 
 import difflib
 import inspect
+import json
+import pkgutil
+import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,9 +24,67 @@ from django.utils.translation import gettext as _
 
 from django_sched.actions import allowlist
 from django_sched.actions.commands import Command
-from django_sched.actions.kinds import Action, Function
-from django_sched.actions.libraries import function_of
-from django_sched.actions.paths import COMMAND_PREFIX, path_of
+from django_sched.actions.kinds import COMMAND_PREFIX, Action, Function, function_of
+from django_sched.text.user_input import quoted, tidy
+
+_COMMAND = re.compile(r"(?:manage ?: ?|(?:python3? |\./)?manage\.py )([\w-]+)(?: (.+))?", re.IGNORECASE)
+
+
+# How an action is spelled: "shop.jobs.report" or "manage:clearsessions".
+
+
+def path_of(function_or_text: Any) -> str:
+    """The path to store for a function, a Celery or `django.tasks` task, or typed text."""
+    if isinstance(function_or_text, str):
+        return _clean(function_or_text)
+    function = function_of(function_or_text)
+    module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+    if not callable(function) or not module or not name:
+        raise ValidationError(
+            _("An action is a function or its dotted path, not a value of type %s.") % type(function).__name__
+        )
+    if module in ("__main__", "__mp_main__"):
+        raise ValidationError(
+            _("A worker cannot import %s from a script or shell. Move it to an app's jobs.py.") % name
+        )
+    if not name.isidentifier():
+        raise ValidationError(
+            _("A worker cannot import %s. Use a function defined with def at the top level of a module.")
+            % f"{module}.{name}"
+        )
+    return f"{module}.{name}"
+
+
+def _clean(typed: str) -> str:
+    text = tidy(typed)
+    if command := _COMMAND.fullmatch(text):
+        path = COMMAND_PREFIX + command[1]
+        if command[2]:
+            raise ValidationError(
+                _('Write "%(path)s" as the action, and %(args)s as its arguments.')
+                % {"path": path, "args": json.dumps(_words(typed, text, command[2]), ensure_ascii=False)}
+            )
+        return path
+    path = re.sub(r" ?[.:] ?", ".", text.removesuffix("()"))
+    parts = path.split(".")
+    if len(parts) > 1 and all(part.isidentifier() for part in parts):
+        return path
+    raise ValidationError(
+        _('%s is not an action. Write a dotted path, such as "shop.jobs.report", or "manage:clearsessions".')
+        % quoted(text)
+    )
+
+
+def _words(typed: str, text: str, arguments: str) -> list[str]:
+    """A command's arguments as a shell would split them."""
+    skipped = len(text.removesuffix(arguments).split())
+    try:
+        return shlex.split(typed)[skipped:]
+    except ValueError:
+        return arguments.split()
+
+
+# Importing it, if the allowlist permits both the path and what it turns out to be.
 
 
 @lru_cache(maxsize=16_384)
@@ -148,3 +211,50 @@ def _yields(function: Any) -> bool:
 def _likely(name: str, names: Iterable[str], prefix: str) -> str:
     near = difflib.get_close_matches(name.lower(), [each for each in names if not each.startswith("_")], n=1)
     return " " + _('Did you mean "%s"?') % (prefix + near[0]) if near else ""
+
+
+# Listing the actions that a project offers.
+
+
+def job_modules() -> list[str]:
+    """The project's jobs, tasks and cron modules and their public submodules, without importing them."""
+    return [name for root in allowlist.job_roots() for name in _tree(root)]
+
+
+def discover() -> list[Action]:
+    """Every allowed action that can be listed, by path. What cannot be imported is left out."""
+    paths = {COMMAND_PREFIX + name for name in get_commands()}
+    modules = job_modules()
+    for pattern in allowlist.patterns():
+        if wildcard := re.fullmatch(r"([\w.]+)\.\w*[*?\[].*", pattern):
+            with suppress(ValidationError):
+                load_module(wildcard[1])
+                modules += _tree(wildcard[1])
+        else:
+            paths.add(pattern)
+    for name in modules:
+        with suppress(ValidationError):
+            paths.update(f"{name}.{member}" for member in vars(load_module(name)) if member[0] != "_")
+    actions = []
+    for path in sorted(paths):
+        with suppress(ValidationError):
+            actions.append(resolve(path))
+    return actions
+
+
+def _tree(name: str) -> list[str]:
+    try:
+        spec = find_spec(name)
+    except (ImportError, ValueError):  # its parent is not a package
+        return []
+    return [name, *_submodules(name, spec.submodule_search_locations or [])] if spec else []
+
+
+def _submodules(package: str, folders: Iterable[str]) -> Iterator[str]:
+    folders = list(folders)
+    for module in pkgutil.iter_modules(folders):
+        if module.name.isidentifier() and not module.name.startswith("_"):
+            name = f"{package}.{module.name}"
+            yield name
+            if module.ispkg:
+                yield from _submodules(name, (str(Path(folder, module.name)) for folder in folders))

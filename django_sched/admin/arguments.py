@@ -20,8 +20,7 @@ from django.utils.translation import gettext as _
 from django.views.debug import SafeExceptionReporterFilter
 
 from django_sched import actions
-from django_sched.actions.parameters import EMPTY, Parameter
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions.kinds import COMMAND_PREFIX, EMPTY, Parameter
 from django_sched.admin.editable import conflict_message
 from django_sched.admin.fields import JSONField, TextField
 

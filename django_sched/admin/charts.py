@@ -14,7 +14,8 @@ from django.utils.translation import gettext as _
 from django_sched.admin import history, pairs
 from django_sched.admin.pipeline import Pipeline
 from django_sched.admin.status import statuses
-from django_sched.models import Run, Task, unreadable
+from django_sched.models import Run, Task
+from django_sched.models import database as unreadable
 from django_sched.rules import graph
 from django_sched.rules.states import Reason
 from django_sched.templatetags.display import GLYPHS, Links, exact, kind_of, outcome, state_label, summary

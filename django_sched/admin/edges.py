@@ -15,7 +15,8 @@ from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.editable import snapshot
 from django_sched.editing import writer
 from django_sched.editing.scheduled import Wait
-from django_sched.models import Dependency, Task, graph, unreadable, validation
+from django_sched.models import Dependency, Task, graph, validation
+from django_sched.models import database as unreadable
 from django_sched.models.dependency import EDGE_FIELDS
 
 if TYPE_CHECKING:

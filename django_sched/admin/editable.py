@@ -11,7 +11,8 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
 from django_sched.admin.base import ConcurrentEdit, SchedAdmin
-from django_sched.models import locks, unreadable
+from django_sched.models import database as unreadable
+from django_sched.models import locks
 
 if TYPE_CHECKING:
     ModelForm = forms.ModelForm[Any]

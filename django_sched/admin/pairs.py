@@ -13,8 +13,7 @@ from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.db.rows import TaskRow
 from django_sched.models import Run, Task
-from django_sched.models.database import utcnow
-from django_sched.models.unreadable import UNREADABLE
+from django_sched.models.database import UNREADABLE, utcnow
 from django_sched.rules.states import Needs
 from django_sched.rules.timing import INSTANT
 

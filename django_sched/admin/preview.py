@@ -17,7 +17,8 @@ from django_sched.admin import history, pairs, pipeline
 from django_sched.admin.status import action_problem, coming
 from django_sched.db.pipelines import Pipelines
 from django_sched.engine.planner.prerequisites import wait_limit
-from django_sched.models import Calendar, Dependency, Task, unreadable
+from django_sched.models import Calendar, Dependency, Task
+from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
 from django_sched.models.forecast import forecast

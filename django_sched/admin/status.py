@@ -14,7 +14,8 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, health, schedules
 from django_sched.admin import history
-from django_sched.models import Hold, Run, SetAside, Task, unreadable
+from django_sched.models import Hold, Run, SetAside, Task
+from django_sched.models import database as unreadable
 from django_sched.models.database import batched, utcnow
 from django_sched.models.forecast import forecast
 from django_sched.rules import timing

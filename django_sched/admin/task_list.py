@@ -18,7 +18,8 @@ from django.utils.translation import gettext_lazy as _
 from django_sched.admin import history, status
 from django_sched.admin.declared import declared
 from django_sched.admin.fields import FormFilter, SuggestingInput, options
-from django_sched.models import Tag, Task, unreadable
+from django_sched.models import Tag, Task
+from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
 from django_sched.rules.states import State
 from django_sched.templatetags.display import relative

@@ -9,7 +9,7 @@ from django.db import transaction
 from django_sched.models import Fingerprint, Hold
 from django_sched.models.command import notify
 from django_sched.models.database import alias, utcnow, writing
-from django_sched.models.storable import StorageCheck
+from django_sched.models.fields import StorageCheck
 
 logger = logging.getLogger("django_sched")
 

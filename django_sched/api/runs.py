@@ -13,7 +13,7 @@ from django_sched.editing.writer import get_task, get_tasks
 from django_sched.models import Run, Task, graph
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
-from django_sched.models.storable import StorageCheck
+from django_sched.models.fields import StorageCheck
 from django_sched.models.validation import checked_kwargs
 from django_sched.rules.states import Trigger
 from django_sched.rules.timing import INSTANT

@@ -24,11 +24,10 @@ from django_sched.editing.scheduled import TaskRef as TaskRef
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, task_key
 from django_sched.models import Calendar, Task, locks, pauses
-from django_sched.models.database import alias, batched, utcnow, writing
+from django_sched.models.database import alias, batched, read, utcnow, writing
 from django_sched.models.forecast import forecast
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
-from django_sched.models.unreadable import read
 from django_sched.models.validation import check_edges, group_warning, parsed_schedule
 from django_sched.text.user_input import as_text, moment
 

@@ -15,9 +15,8 @@ from django_sched.cli.console import Console, Exit
 from django_sched.declarations.finding import find
 from django_sched.declarations.storing import Locked, rehearsed
 from django_sched.models import Calendar, Dependency, Run, SetAside, Task
-from django_sched.models.database import batched, utcnow
+from django_sched.models.database import batched, read, utcnow
 from django_sched.models.forecast import forecast
-from django_sched.models.unreadable import read
 from django_sched.models.validation import faults, group_warning
 from django_sched.rules.states import UNFINISHED
 

@@ -15,11 +15,10 @@ from django_sched.cli.arguments import Subcommands, add_filters, count, filtered
 from django_sched.cli.console import Console, clock
 from django_sched.editing.writer import refuse_dependents
 from django_sched.models import Run, Task
-from django_sched.models.database import utcnow
+from django_sched.models.database import read, utcnow
+from django_sched.models.fields import StorageCheck
 from django_sched.models.forecast import forecast
 from django_sched.models.latest import latest_outcome
-from django_sched.models.storable import StorageCheck
-from django_sched.models.unreadable import read
 from django_sched.rules.states import State
 from django_sched.rules.timing import Timing
 from django_sched.text.user_input import moment

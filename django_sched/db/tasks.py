@@ -11,8 +11,8 @@ from django_sched.db.dialect import Update, Values, duration, instant
 from django_sched.db.rows import Edge, TaskRow
 from django_sched.db.sql import Sql
 from django_sched.models import Command, Cursor, Run, SetAside
+from django_sched.models.database import read
 from django_sched.models.task import default_overlap
-from django_sched.models.unreadable import read
 from django_sched.rules.timing import Position, Timing
 
 CURSOR = ("task_id", *Timing._fields, "next_at", "last_at", "problem")

@@ -24,10 +24,9 @@ from django_sched.editing.writer import (
     write,
 )
 from django_sched.models import Declaration, Task, locks, pauses
-from django_sched.models.database import alias, writing
+from django_sched.models.database import UNREADABLE, alias, read, writing
 from django_sched.models.declaration import completed, edge_values
 from django_sched.models.task import FIELDS
-from django_sched.models.unreadable import UNREADABLE, read
 from django_sched.models.validation import faults, parsed_schedule
 
 Stored = dict[str, Declaration]

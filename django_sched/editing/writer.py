@@ -22,12 +22,11 @@ from django_sched import actions
 from django_sched.editing.scheduled import TaskRef, Wait
 from django_sched.models import Calendar, Dependency, Run, Task, graph, locks
 from django_sched.models.command import notify
-from django_sched.models.database import alias, batched, upsert, utcnow, writing
+from django_sched.models.database import alias, batched, read, upsert, utcnow, writing
 from django_sched.models.dependency import EDGE_FIELDS
 from django_sched.models.derived import CALENDAR_FIELDS, lock_calendars
-from django_sched.models.storable import StorageCheck
+from django_sched.models.fields import StorageCheck
 from django_sched.models.task import FIELDS
-from django_sched.models.unreadable import read
 from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, quoted
 

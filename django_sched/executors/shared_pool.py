@@ -9,7 +9,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions import COMMAND_PREFIX
 from django_sched.executors import wire
 from django_sched.executors.base_pool import BasePool
 from django_sched.executors.endings import crash_sentence, time_limit

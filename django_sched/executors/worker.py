@@ -16,7 +16,7 @@ from types import FrameType
 from django.db import close_old_connections
 
 from django_sched import limits
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions import COMMAND_PREFIX
 from django_sched.executors import cleanup, process, wire
 from django_sched.executors.capture import Capture
 from django_sched.executors.execute import Interrupted, execute, log_failure, traceback_text

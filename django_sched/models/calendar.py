@@ -11,11 +11,9 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched.models import locks
 from django_sched.models.command import notify
-from django_sched.models.database import PrimaryQuerySet, batched, utcnow, writing
-from django_sched.models.fields import NameField
-from django_sched.models.storable import StorageCheck
+from django_sched.models.database import PrimaryQuerySet, batched, read, utcnow, writing
+from django_sched.models.fields import NameField, StorageCheck
 from django_sched.models.task import Task
-from django_sched.models.unreadable import read
 from django_sched.rules.timing import Timing
 from django_sched.schedules import Closures, OnClosedDay, closures, date_lists
 from django_sched.text.user_input import quoted

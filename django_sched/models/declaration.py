@@ -13,10 +13,9 @@ from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.database import PrimaryQuerySet, read
 from django_sched.models.dependency import EDGE_FIELDS, Dependency
 from django_sched.models.task import FIELDS, Task
-from django_sched.models.unreadable import read
 from django_sched.text.durations import format_duration
 
 

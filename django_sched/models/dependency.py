@@ -3,9 +3,8 @@ from typing import Any
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.models.database import PrimaryQuerySet, writing
+from django_sched.models.database import PrimaryQuerySet, Readable, writing
 from django_sched.models.fields import TextDurationField, one_of
-from django_sched.models.unreadable import Readable
 from django_sched.rules.states import Needs, OnFailure
 
 

@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.models import locks
 from django_sched.models.database import PrimaryQuerySet, batched, task_model, writing
-from django_sched.models.storable import StorageCheck
+from django_sched.models.fields import StorageCheck
 from django_sched.models.tags import clean_tags, index_tags
 from django_sched.schedules import OnClosedDay
 

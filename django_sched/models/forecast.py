@@ -9,8 +9,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits
 from django_sched.models import graph
-from django_sched.models.database import batched, task_model, utcnow
-from django_sched.models.unreadable import UNREADABLE, read, read_columns
+from django_sched.models.database import UNREADABLE, batched, read, read_columns, task_model, utcnow
 from django_sched.rules import timing
 from django_sched.rules.timing import Position, Timing
 

@@ -1,10 +1,9 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.database import PrimaryQuerySet, Readable
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
-from django_sched.models.unreadable import Readable
 
 
 class SetAside(Readable):

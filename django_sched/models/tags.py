@@ -11,9 +11,8 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_sched import limits
-from django_sched.models.database import PrimaryQuerySet, batched, task_model
+from django_sched.models.database import PrimaryQuerySet, batched, read_columns, task_model
 from django_sched.models.fields import NameField
-from django_sched.models.unreadable import read_columns
 from django_sched.text.user_input import quoted, trim
 
 

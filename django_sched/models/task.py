@@ -12,13 +12,11 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits, schedules
 from django_sched.models import derived, validation
-from django_sched.models.database import utcnow, writing
-from django_sched.models.fields import InstantField, NameField, TextDurationField, one_of
+from django_sched.models.database import Readable, read, utcnow, writing
+from django_sched.models.fields import InstantField, NameField, StorageCheck, TextDurationField, one_of
 from django_sched.models.forecast import forecast
 from django_sched.models.latest import latest_outcome
-from django_sched.models.storable import StorageCheck
 from django_sched.models.tags import TagsField
-from django_sched.models.unreadable import Readable, read
 from django_sched.rules.states import CatchUp, Overlap, State
 from django_sched.rules.timing import Timing
 

@@ -18,7 +18,7 @@ from django.utils.translation import gettext as _
 from django_sched import actions, conf, limits, schedules
 from django_sched.models import graph
 from django_sched.models.database import task_model, utcnow
-from django_sched.models.storable import text_problem
+from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
 from django_sched.rules.states import Needs, OnFailure
 from django_sched.schedules.zones import one_instant

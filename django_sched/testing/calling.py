@@ -15,9 +15,8 @@ from django.test import TestCase
 
 from django_sched import actions
 from django_sched.actions import allowlist
-from django_sched.actions.kinds import Function
+from django_sched.actions.kinds import COMMAND_PREFIX, Function
 from django_sched.actions.loading import load_module
-from django_sched.actions.paths import COMMAND_PREFIX
 from django_sched.executors.execute import execute, log_failure
 from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.text import Output

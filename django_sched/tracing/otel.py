@@ -13,7 +13,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from django_sched.runtime.context import CurrentRun
-from django_sched.tracing.attributes import FAILURES, OUTCOME, attributes, outcome, span_name
+from django_sched.tracing import FAILURES, OUTCOME, outcome, span_attributes, span_name
 
 MAX_LINKS = 128  # the SDK keeps no more by default
 
@@ -28,7 +28,7 @@ def is_active() -> bool:
 @contextmanager
 def span(run: CurrentRun) -> Iterator[None]:
     started = _tracer.start_span(
-        span_name(run), Context(), trace.SpanKind.CONSUMER, attributes(run), _links(run)
+        span_name(run), Context(), trace.SpanKind.CONSUMER, span_attributes(run), _links(run)
     )
     with trace.use_span(started, end_on_exit=True, record_exception=False, set_status_on_exception=False):
         headers: dict[str, str] = {}

@@ -23,7 +23,7 @@ from django_sched.runtime.context import CurrentRun
 from django_sched.schedules.cron import CronPattern
 from django_sched.schedules.fields import CronLine, ranges
 from django_sched.schedules.kinds import Schedule
-from django_sched.tracing.attributes import FAILURES, OUTCOME, TASK, attributes, outcome, span_name
+from django_sched.tracing import FAILURES, OUTCOME, TASK, outcome, span_attributes, span_name
 
 if TYPE_CHECKING:
     from django_sched.models import Task
@@ -51,7 +51,7 @@ def span(run: CurrentRun) -> Iterator[None]:
     with sentry_sdk.isolation_scope() as scope:
         scope.clear_breadcrumbs()
         scope.set_tag(TASK, run.task_name)
-        scope.set_context("django_sched", dict(attributes(run)))
+        scope.set_context("django_sched", dict(span_attributes(run)))
         error = None
         with _start_span(run) as started:
             try:
@@ -69,11 +69,11 @@ def _start_span(run: CurrentRun) -> Any:
     sentry_sdk.continue_trace({})  # with no headers, this begins a new trace
     if _MAJOR == 2:
         transaction = _sdk.start_transaction(name=span_name(run), op=OPERATION, source="task")
-        for name, value in attributes(run).items():
+        for name, value in span_attributes(run).items():
             transaction.set_data(name, value)
         return transaction
     kind = {"sentry.op": OPERATION, "sentry.segment.name.source": "task"}
-    return _sdk.start_span(name=span_name(run), attributes=kind | attributes(run), parent_span=None)
+    return _sdk.start_span(name=span_name(run), attributes=kind | span_attributes(run), parent_span=None)
 
 
 def _set_outcome(started: Any, word: str) -> None:

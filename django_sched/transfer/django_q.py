@@ -11,7 +11,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from django_sched import schedules
-from django_sched.actions.paths import COMMAND_PREFIX
+from django_sched.actions import COMMAND_PREFIX
 from django_sched.rules.states import CatchUp
 from django_sched.text.user_input import quoted
 from django_sched.transfer import django_q_times, tables

@@ -14,10 +14,11 @@ from django.utils.translation import gettext as _
 from django_sched import limits
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import get_calendar
-from django_sched.models import Calendar, Cursor, Task, unreadable
+from django_sched.models import Calendar, Cursor, Task
+from django_sched.models import database as unreadable
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.dependency import EDGE_FIELDS
-from django_sched.models.storable import text_problem
+from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, faults, localized

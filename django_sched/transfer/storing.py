@@ -14,9 +14,8 @@ from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Edit, find_tasks, write
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
-from django_sched.models.database import alias, batched, writing
+from django_sched.models.database import alias, batched, read, writing
 from django_sched.models.dependency import EDGE_FIELDS
-from django_sched.models.unreadable import read
 from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Item, Outcome, Progress, Waits
 

@@ -11,7 +11,8 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import path
 
 from django_sched import admin, api
-from django_sched.models import Declaration, Dependency, Run, SetAside, Task, unreadable
+from django_sched.models import Declaration, Dependency, Run, SetAside, Task
+from django_sched.models import database as unreadable
 from django_sched.models.database import alias, utcnow
 from django_sched.models.declaration import values_of
 from tests.integration.admin_pages import JOB, add, form_data, scheduler, staff, url, visit, words

@@ -207,7 +207,7 @@ def test_a_generator_that_a_decorator_hides_does_not_count_as_having_run():
 
 
 def test_a_context_has_the_runs_attempt():
-    with mock.patch("django_sched.actions.libraries.current_run", return_value=mock.Mock(attempt=3)):
+    with mock.patch("django_sched.actions.kinds.current_run", return_value=mock.Mock(attempt=3)):
         assert actions.resolve("store.tasks.with_context")(7) == 21
 
 
