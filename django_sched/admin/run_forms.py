@@ -98,7 +98,7 @@ class RetryForm(PlanForm):
     upstream = _option(
         _("Upstream"), _("Also make the runs of its prerequisites that failed or are missing.")
     )
-    rerun = _option(_("Rerun"), _("Also repeat the completed runs that used this one."))
+    rerun = _option(_("Rerun"), _("Repeat completed runs: this one and, downstream, those that used it."))
 
     def __init__(self, run: Run, data: Any) -> None:
         super().__init__(data)

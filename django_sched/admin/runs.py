@@ -215,9 +215,8 @@ class RunAdmin(ReadOnlyAdmin):
         if "quick" in request.POST and not cause and run.state != State.COMPLETED:
             options = {"downstream": request.POST["quick"] == "downstream"}
         else:
-            form = RetryForm(
-                run, request.POST if request.POST.keys() & {"count", "counted"} else {"downstream": "on"}
-            )
+            initial = {"rerun": "on"} if run.state == State.COMPLETED else {"downstream": "on"}
+            form = RetryForm(run, request.POST if request.POST.keys() & {"count", "counted"} else initial)
             if not form.is_confirmed():
                 return self.render(request, "retry", title=_("Retry"), run=run, root_cause=cause, form=form)
             options = form.cleaned_data

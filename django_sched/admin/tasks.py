@@ -32,6 +32,7 @@ from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
 from django_sched.admin.run_forms import BackfillForm, RunNowForm
 from django_sched.admin.status import finished, statuses
+from django_sched.api.retrying import run_to_retry
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing
 from django_sched.models.derived import lock_calendars
@@ -247,9 +248,14 @@ class TaskAdmin(EditableAdmin):
     def run_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         require(self.has_run_permission(request))
         task = self.get_object_or_404(request, object_id)
-        if request.method != "POST":
-            return self.confirm(request, [task], title=_("Run this task now?"), button=_("Run now"))
-        [run] = self.run_tasks(request, [task], ignore_prerequisites="ignore_prerequisites" in request.POST)
+        alone = "ignore_prerequisites" in request.POST
+        failed = None if is_confirmed(request) else run_to_retry(task)
+        if failed or request.method != "POST":
+            title, button = _("Run this task now?"), "" if failed else _("Run now")
+            return self.confirm(
+                request, [task], "run_now", title=title, button=button, failed=failed, alone=alone
+            )
+        [run] = self.run_tasks(request, [task], ignore_prerequisites=alone)
         return self.redirect_to(request, run)
 
     def run_with_view(self, request: HttpRequest, object_id: str) -> HttpResponse:

@@ -6,9 +6,11 @@ from django.utils.translation import gettext as _
 from django_sched.api import plans
 from django_sched.api.plans import Plan, PlanBuilder
 from django_sched.api.runs import RunRef, check_by, get_run, insert
-from django_sched.models import Run
+from django_sched.db.pipelines import NEVER_RAN
+from django_sched.models import Run, Task
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
+from django_sched.models.latest import NEWEST_FIRST, so_far
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.text.results import Marker, recognised
 
@@ -18,7 +20,7 @@ def retry(
 ) -> Run:
     """Make a new attempt at this run's occurrence and, with `downstream`, at the runs that it held back.
 
-    `rerun` also repeats the completed runs that used it. `upstream` also makes the inputs that are missing.
+    `rerun` repeats completed runs: this one, and those that used it. `upstream` also makes missing inputs.
     """
     check_by(by)
     with writing():
@@ -36,11 +38,22 @@ def plan_retry(run: RunRef, downstream: bool = True, rerun: bool = False, *, ups
     return _plan(get_run(run), downstream, rerun, upstream, by="")[1]
 
 
+def run_to_retry(task: Task) -> Run | None:
+    """The task's latest occurrence, if it did not complete and has dependents. No extra run mends those."""
+    occurrences = so_far(task.runs.filter(key="", is_manual=False))
+    last = (
+        occurrences.only("task", "scheduled_for", "state", "reason", "covers").order_by(*NEWEST_FIRST).first()
+    )
+    # A retry of a skipped stretch would be for its first time, not its latest.
+    is_gap = last and last.covers == 1 and (last.state == State.FAILED or last.reason in NEVER_RAN)
+    return last if is_gap and task.dependents.exists() else None
+
+
 def _plan(run: Run, downstream: bool, rerun: bool, upstream: bool, by: str) -> tuple[Run, Plan]:
     """The run's own next attempt, and the plan that includes it."""
     builder = PlanBuilder(is_backfill=False, upstream=upstream, rerun=rerun, by=by)
     last = run.attempts().latest("attempt")
-    _check(run, last, rerun=rerun)
+    _check(last, rerun=rerun)
     new = builder.add_attempt(last)
     new.by_hand = True
     if last.part is not None:
@@ -67,14 +80,12 @@ def _plan_part(last: Run, new: Run, builder: PlanBuilder) -> None:
         gathering.parts, gathering.used, gathering.by_hand = step.parts, step.used, True
 
 
-def _check(run: Run, last: Run, *, rerun: bool) -> None:
+def _check(last: Run, *, rerun: bool) -> None:
     if not last.has_ended:
         raise _unfinished(last)
-    if last.state == State.COMPLETED and run.state != State.COMPLETED and not rerun:
-        raise ValidationError(
-            _("Attempt %d at this occurrence has since completed. Ask for a rerun to repeat it.")
-            % last.attempt
-        )
+    if last.state == State.COMPLETED and not rerun:
+        text = _("Attempt %d at this occurrence has completed. Ask for a rerun to repeat it.")
+        raise ValidationError(text % last.attempt)
     if last.trigger == Trigger.ONE_OFF and not last.due_at and last.scheduled_for > utcnow():
         raise ValidationError(_("This run was cancelled before its time. Schedule a new one instead."))
 

@@ -79,7 +79,7 @@ class _Follower:
     def catch_up(self) -> None:
         # One query, and a retry is written with its failure: an ended attempt with none after it is the last.
         attempts = self.run.attempts().filter(attempt__gte=self.run.attempt)
-        if not attempts:
+        if not attempts:  # asked for by task and time, because a fail-over can give its id to another run
             raise Run.DoesNotExist(_("Run %d has been deleted.") % self.run.pk)
         for run in attempts:
             if run.pk != self.run.pk:

@@ -16,6 +16,7 @@ from django.utils.translation import ngettext
 from django_sched import api, limits
 from django_sched.api.one_offs import checked_key
 from django_sched.api.plans import Plan
+from django_sched.api.retrying import run_to_retry
 from django_sched.cli import following
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
@@ -207,6 +208,12 @@ def show(console: Console, options: Namespace) -> None:
 
 def run_now(console: Console, options: Namespace) -> None:
     task, kwargs, ignore = find_task(options.task), _kwargs(options), options.ignore_prerequisites
+    if not kwargs and (failed := run_to_retry(task)):
+        text = _(
+            "The run for %(at)s did not complete, and an extra run does not take its place. "
+            "To mend its dependents: manage.py sched retry %(id)d"
+        )
+        console.remark(text % {"at": clock(failed.scheduled_for), "id": failed.pk})
     _start(console, options, lambda: api.run_now(task, kwargs, ignore_prerequisites=ignore, by=user()))
 
 
@@ -295,7 +302,9 @@ def backfill(console: Console, options: Namespace) -> None:
 def _show_plan(console: Console, plan: Plan, *, dry_run: bool) -> None:
     rows, size = _rows(plan), len(plan)
     console.answer(rows)
-    if not plan:
+    if not plan and plan.warnings:
+        console.say(_("No runs."))
+    elif not plan:
         console.say(_("Nothing to do: no past fire time in that range lacks a run."))
     elif dry_run:
         _table(console, rows)

@@ -9,6 +9,7 @@ from django_sched.models.dependency import Dependency
 from django_sched.models.fingerprint import Fingerprint
 from django_sched.models.hold import Hold
 from django_sched.models.node import Lease, Node
+from django_sched.models.pruned import PrunedPeriod
 from django_sched.models.release import Release
 from django_sched.models.run import Run
 from django_sched.models.run_key import RunKey
@@ -29,6 +30,7 @@ __all__ = [
     "Hold",
     "Lease",
     "Node",
+    "PrunedPeriod",
     "Release",
     "Run",
     "RunKey",

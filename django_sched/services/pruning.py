@@ -11,7 +11,7 @@ from django.db import connections
 from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet, Subquery
 
 from django_sched import conf
-from django_sched.models import Alert, Cursor, Node, Run, RunKey, SetAside, Task
+from django_sched.models import Alert, Cursor, Node, PrunedPeriod, Run, RunKey, SetAside, Task
 from django_sched.models.database import DatabaseTime, batched, utcnow
 from django_sched.models.locks import brief_waits
 from django_sched.services.base import Service
@@ -96,7 +96,7 @@ def prune(now: datetime, go_on: Callable[[], bool] = lambda: True) -> int:
                     return
 
     _delete(Node.objects.filter(seen__lt=DatabaseTime() - SILENT_NODE.total_seconds()))
-    for model in (Alert, Cursor, SetAside):
+    for model in (Alert, Cursor, PrunedPeriod, SetAside):
         _delete(model.objects.filter(~Exists(Task.objects.filter(pk=OuterRef("task")))))
     _delete(RunKey.spent(now))
     for task_ids in batched(_tasks_with_runs(), BATCH):
@@ -131,7 +131,10 @@ def _delete(rows: QuerySet[Any]) -> int:
         nonlocal deleted
         with brief_waits():
             free = rows.filter(pk__in=ids).select_for_update(skip_locked=True).values_list("pk", flat=True)
-            deleted += rows.model.objects.filter(pk__in=list(free)).only("pk").delete()[0]
+            doomed = rows.model.objects.filter(pk__in=list(free))
+            if rows.model is Run:
+                PrunedPeriod.extend(doomed)
+            deleted += doomed.only("pk").delete()[0]
 
     for ids in batched(rows.values_list("pk", flat=True), BATCH):
         if errors := isolating(delete, ids):

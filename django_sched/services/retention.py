@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
 
-from django.db.models import Max, Min, OuterRef, Subquery
+from django.db.models import Max, Min, OuterRef, Q, Subquery
 
 from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.models import Cursor, Dependency, Run, Task
-from django_sched.models.latest import for_the_task, own_runs, so_far
+from django_sched.models.latest import own_runs, so_far
 from django_sched.rules.states import UNFINISHED, Needs, State
 from django_sched.rules.timing import INSTANT
 
@@ -29,6 +29,9 @@ def unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
         kept[task_id].add(at)
     dependents = unfinished.filter(task__dependencies__prerequisite__in=task_ids)
     used = {pk for ids in dependents.values_list("used", flat=True) for pk in ids or ()}
+    for pk, task_id, at in candidates:
+        if pk in used:  # with its other attempts: alone, a failed one would pass for the last
+            kept[task_id].add(at)
     # A dependent that has not been paired yet will want the latest occurrence at or before its own.
     spans = defaultdict[int, list[tuple[datetime, datetime]]](list)
     by_prerequisite = dependents.values_list("task__dependencies__prerequisite")
@@ -39,25 +42,22 @@ def unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
     return [
         pk
         for pk, task_id, at in candidates
-        if pk not in used
-        and at not in kept[task_id]
-        and not any(first <= at <= last for first, last in spans[task_id])
+        if at not in kept[task_id] and not any(first <= at <= last for first, last in spans[task_id])
     ]
 
 
 def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
     """For each task, the times of its latest run, of the latest that was not skipped, and of its success."""
     runs = own_runs(Run.objects.filter(task=OuterRef("pk"))).order_by("-scheduled_for")
-    latest = [
-        Subquery(some.values("scheduled_for")[:1])
-        # The task's state and its dependents' inputs come from runs without a key or arguments of their own.
-        for history in (runs, for_the_task(runs.filter(key="")))
-        for some in (
-            history,
-            history.exclude(state=State.SKIPPED),
-            history.filter(reason="", finished_at__isnull=False),
-        )
+    ran, completed = ~Q(state=State.SKIPPED), Q(reason="", finished_at__isnull=False)
+    keyless, plain, scheduled = Q(key=""), Q(key="", own_kwargs__isnull=True), Q(key="", is_manual=False)
+    wanted = [
+        *(Q(), ran, completed),
+        keyless,  # the input that a `@manual` task gives
+        *(plain & ran, plain & completed),  # the task's state, and `last_success`
+        *(scheduled, scheduled & completed),  # the inputs of scheduled dependents
     ]
+    latest = [Subquery(runs.filter(which).values("scheduled_for")[:1]) for which in wanted]
     rows = Task.objects.filter(pk__in=task_ids).values_list("pk", *latest)
     return defaultdict(set, {task_id: set(times) for task_id, *times in rows})
 

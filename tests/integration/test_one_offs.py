@@ -37,7 +37,7 @@ def test_a_runs_arguments_are_laid_over_the_tasks_and_kept_by_a_retry(world, rem
     assert run.kwargs == {"channel": "mail", "customer": 7}
     world.settle()
     world.add("remind", kwargs={"channel": "text"})
-    api.retry(run)
+    api.retry(run, rerun=True)
     world.settle()
 
     expected = [{"channel": "mail", "customer": 7}, {"channel": "text", "customer": 7}]

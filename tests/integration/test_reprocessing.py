@@ -187,7 +187,7 @@ def test_rerun_repeats_what_used_the_run_and_nothing_else(world, nightly):
     world.advance("3d")
     second = world.runs("orders")[1]
 
-    assert made(api.plan_retry(second)) == ["orders 02 02"]
+    assert made(api.plan_retry(second, downstream=False, rerun=True)) == ["orders 02 02"]
     expected = ["orders 02 02", "join 02 03", "report 02 06"]
     assert made(api.backfill("orders", "2030-01-02", "2030-01-02", rerun=True, dry_run=True)) == expected
     world.starts.clear()
@@ -206,7 +206,7 @@ def test_an_old_attempt_of_a_completed_occurrence_needs_rerun(world):
     api.retry(first)
     world.settle()
 
-    with pytest.raises(ValidationError, match=r"Attempt 2 .* has since completed"):
+    with pytest.raises(ValidationError, match=r"Attempt 2 .* has completed"):
         api.retry(first)
     assert api.retry(first, rerun=True).attempt == 3
 
@@ -362,7 +362,7 @@ def test_the_followers_of_a_manual_run_go_by_that_run_alone(world, schedule):
         world.advance("1h")
 
     api.retry(world.runs("b")[0])
-    api.retry(world.runs("handler")[0])
+    api.retry(world.runs("handler")[0], rerun=True)
     world.settle()
 
     assert outcomes("b") == {"01 00": "prerequisite_failed", "01 01": "a 01 01"}
