@@ -15,7 +15,7 @@ from django_sched.models.database import PrimaryQuerySet, batched, read, utcnow,
 from django_sched.models.fields import NameField, StorageCheck
 from django_sched.models.task import Task
 from django_sched.rules.timing import Timing
-from django_sched.schedules import Closures, OnClosedDay, closures, date_lists
+from django_sched.schedules import Closures, OnClosedDay, calendars, date_lists
 from django_sched.text.user_input import quoted
 
 FIELDS = ("name", "weekdays", "country", "subdivision", "categories", "closed", "open")
@@ -129,9 +129,9 @@ class Calendar(models.Model):
 
         weekdays = frozenset[int]()
         if self.weekdays not in ("", None):
-            weekdays = field("weekdays", closures.read_weekdays, self.weekdays)
-        region = field("country", closures.read_region, str(self.country or ""), str(self.subdivision or ""))
-        categories = region and field("categories", closures.read_categories, self.categories, region[0])
+            weekdays = field("weekdays", calendars.read_weekdays, self.weekdays)
+        region = field("country", calendars.read_region, str(self.country or ""), str(self.subdivision or ""))
+        categories = region and field("categories", calendars.read_categories, self.categories, region[0])
         closed = field("closed", date_lists.read_dates, self.closed)
         opened = field("open", date_lists.read_dates, self.open)
         if closed and opened and (both := closed & opened):
@@ -139,7 +139,7 @@ class Calendar(models.Model):
         if errors:
             raise ValidationError(errors)
         if not (weekdays or region[0]):
-            weekdays = closures.MONDAY_TO_FRIDAY
+            weekdays = calendars.MONDAY_TO_FRIDAY
         policy = OnClosedDay(on_closed_day).value
         return Closures(weekdays, region[0], region[1], closed, opened, policy, categories)
 
@@ -173,7 +173,7 @@ class Calendar(models.Model):
             if isinstance(typed := getattr(self, name), Iterator):  # it is read twice
                 setattr(self, name, list(islice(typed, 2 * date_lists.MAX_DATES + 1)))
         value = self.closures()
-        self.weekdays = closures.format_weekdays(value.weekdays) if self.weekdays else ""
+        self.weekdays = calendars.format_weekdays(value.weekdays) if self.weekdays else ""
         self.country, self.subdivision = value.country, value.subdivision
         self.categories = ",".join(value.categories)
         self.closed = date_lists.format_lines(date_lists.read_lines(self.closed))

@@ -1,6 +1,6 @@
 """Turns a schedule's text into fire times and a description. Nothing here reads the clock or the database."""
 
-from django_sched.schedules.closures import Closures, OnClosedDay
+from django_sched.schedules.calendars import Closures, OnClosedDay
 from django_sched.schedules.kinds import Kind, Schedule
 from django_sched.schedules.parsing import is_after, kind_of, parse
 from django_sched.schedules.zones import get_zone

@@ -12,7 +12,7 @@ from django.utils.dateparse import parse_date
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.schedules.fields import ranges
+from django_sched.schedules.cron import ranges
 from django_sched.schedules.kinds import DAY
 from django_sched.text.user_input import quoted, tidy
 

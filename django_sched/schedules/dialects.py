@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from django.utils.translation import gettext as _
 
-from django_sched.schedules.fields import FIELDS, WEEKDAY, Field
+from django_sched.schedules.cron import FIELDS, WEEKDAY, Field
 
 DAYS = [name[:3] for name in WEEKDAY.names]
 _DAY = "(?:" + "|".join(name[:3] + f"(?:{name[3:]}s?)?" for name in WEEKDAY.names) + "|tues|thurs?)"

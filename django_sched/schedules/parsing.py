@@ -14,15 +14,11 @@ from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
-from django_sched.schedules.closures import Closures
-from django_sched.schedules.cron import Cron, CronPattern
+from django_sched.schedules.calendars import Closures, on_open_days
+from django_sched.schedules.cron import Cron, CronLine, CronPattern, read_line
 from django_sched.schedules.dialects import Translation, translate
-from django_sched.schedules.fields import CronLine, read_line
-from django_sched.schedules.kinds import After, At, Every, Kind, Manual, Schedule
-from django_sched.schedules.open_days import on_open_days
-from django_sched.schedules.rule import Rule, RulePattern
-from django_sched.schedules.rule_parts import RULE_START, read_rule
-from django_sched.schedules.wall_clock import SOME_TIME
+from django_sched.schedules.kinds import SOME_TIME, After, At, Every, Kind, Manual, Schedule
+from django_sched.schedules.rule import RULE_START, Rule, RulePattern, read_rule
 from django_sched.schedules.zones import get_zone, one_instant
 from django_sched.text.durations import format_duration, parse_duration
 from django_sched.text.user_input import quoted, tidy
@@ -172,7 +168,7 @@ def _rule(text: str, zone: ZoneInfo, starts_at: datetime | None) -> Rule:
     if starts_at and starts_at.microsecond:  # round up, or the first occurrence would be before the start
         starts_at = starts_at.replace(microsecond=0) + timedelta(seconds=1)
     parts = read_rule(text, zone, starts_at)
-    schedule = Rule(parts.text, parts.zone, _rule_pattern(parts))
+    schedule = Rule(parts.text, parts.zone, RulePattern(parts))
     if not schedule.ever_fires():
         raise ValidationError(_("This never fires: no day from its start on matches all parts of the rule."))
     return schedule
@@ -201,7 +197,7 @@ def _at(typed: str, zone: ZoneInfo) -> At:
 
 
 def _cron(text: str, line: CronLine, zone: ZoneInfo) -> Cron:
-    schedule = Cron(text, zone, _cron_pattern(line))
+    schedule = Cron(text, zone, CronPattern(line))
     if schedule.ever_fires():
         return schedule
     if next(schedule.pattern.times_after(SOME_TIME), None):
@@ -209,7 +205,3 @@ def _cron(text: str, line: CronLine, zone: ZoneInfo) -> Cron:
     raise ValidationError(
         _('This never fires: none of its months has such a day. For the last day of a month, write "L".')
     )
-
-
-_cron_pattern = lru_cache(maxsize=4_096)(CronPattern)
-_rule_pattern = lru_cache(maxsize=4_096)(RulePattern)

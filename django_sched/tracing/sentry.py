@@ -20,8 +20,7 @@ from sentry_sdk.crons import capture_checkin
 
 from django_sched.rules.states import Overlap, Trigger
 from django_sched.runtime.context import CurrentRun
-from django_sched.schedules.cron import CronPattern
-from django_sched.schedules.fields import CronLine, ranges
+from django_sched.schedules.cron import CronLine, CronPattern, ranges
 from django_sched.schedules.kinds import Schedule
 from django_sched.tracing import FAILURES, OUTCOME, TASK, outcome, span_attributes, span_name
 

@@ -1,6 +1,7 @@
 """django-celery-beat's periodic tasks. Celery itself reads their cron fields and names."""
 
 import json
+from collections.abc import Set
 from datetime import UTC, timedelta
 from functools import partial
 from typing import Any
@@ -13,10 +14,10 @@ from django.utils.translation import gettext as _
 from django_sched import actions
 from django_sched.models.database import utcnow
 from django_sched.rules.timing import INSTANT
+from django_sched.schedules.cron import DAY, HOUR, MINUTE, MONTH, WEEKDAY
+from django_sched.schedules.rule import WEEKDAY_CODES
 from django_sched.text.user_input import quoted
-from django_sched.transfer import spelling, tables
-from django_sched.transfer.foreign import Draft, Source
-from django_sched.transfer.tables import Row
+from django_sched.transfer.foreign import Draft, Row, Source, read_table, spell
 
 APP = "django_celery_beat"
 KINDS = ("interval", "crontab", "clocked")
@@ -25,9 +26,9 @@ DELIVERY_COLUMNS = ("queue", "exchange", "routing_key", "priority", "headers")
 
 
 def read(database: str | None) -> list[Source]:
-    rows = tables.rows(APP, "periodictask", database, UTC)
+    rows = read_table(APP, "periodictask", database, UTC)
     for kind in KINDS:
-        by_id = {row["id"]: row for row in tables.rows(APP, f"{kind}schedule", database, UTC)}
+        by_id = {row["id"]: row for row in read_table(APP, f"{kind}schedule", database, UTC)}
         for row in rows:
             row[kind] = by_id.get(row[f"{kind}_id"])
     app = _celery_app()
@@ -141,4 +142,42 @@ def _cron(row: Row) -> str:
         hint = [_("For Celery, Sunday is 0 and never 7.")] if "7" in row["day_of_week"] else []
         message = _("Beat never runs it, because it cannot read %(line)s: %(cause)s")
         raise ValidationError([message % {"line": line, "cause": error}, *hint]) from None
-    return spelling.matching_all(*(getattr(parsed, name) for name in CRON_COLUMNS))
+    return matching_all(*(getattr(parsed, name) for name in CRON_COLUMNS))
+
+
+WEEKS = [set(range(first, min(first + 7, 32))) for first in range(1, 32, 7)]
+
+
+def matching_all(
+    minutes: Set[int], hours: Set[int], days: Set[int], months: Set[int], weekdays: Set[int]
+) -> str:
+    """The schedule that fires when all five match. Weekdays are from 0, Sunday, to 6."""
+    if both := _both_days(days, weekdays):
+        return f"{spell(minutes, MINUTE)} {spell(hours, HOUR)} {both[0]} {spell(months, MONTH)} {both[1]}"
+    numbers = {
+        "BYMONTH": months if len(months) < 12 else (),
+        "BYMONTHDAY": days,
+        "BYHOUR": hours,
+        "BYMINUTE": minutes,
+    }
+    parts = [f"{name}={','.join(map(str, sorted(values)))}" for name, values in numbers.items() if values]
+    codes = ",".join(WEEKDAY_CODES[day - 1] for day in sorted(weekdays))
+    return f"DTSTART:20200101T000000 RRULE:FREQ=DAILY;BYDAY={codes};{';'.join(parts)}"
+
+
+def _both_days(days: Set[int], weekdays: Set[int]) -> tuple[str, str] | None:
+    """The two day fields, written so that both must match, if cron has a way.
+
+    Cron needs both only if one starts with a star. `*/7` is such a way to write Sunday, and `*/31` the 1st.
+    """
+    day, weekday = spell(days, DAY), spell(weekdays, WEEKDAY)
+    if day.startswith("*") or weekday == "*":
+        return day, weekday
+    weeks = [number for number, week in enumerate(WEEKS, 1) if week <= days]
+    if days == set().union(*(WEEKS[number - 1] for number in weeks)):
+        return "*", ",".join(f"{each}#{number}" for each in sorted(weekdays) for number in weeks)
+    if 0 in weekdays:
+        return day, f"*/7,{spell(weekdays - {0}, WEEKDAY)}".rstrip(",")
+    if 1 in days:
+        return f"*/31,{spell(days - {1}, DAY)}".rstrip(","), weekday
+    return None

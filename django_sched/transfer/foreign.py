@@ -3,19 +3,25 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 
+from django.apps import apps
+from django.conf import settings
 from django.core.exceptions import ValidationError
+from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.utils.translation import gettext as _
 
 from django_sched import schedules
 from django_sched.models import Task
 from django_sched.models.database import utcnow
 from django_sched.rules.states import Overlap
+from django_sched.schedules.cron import WEEKDAY, Field, ranges
 from django_sched.text.durations import format_duration
+from django_sched.text.user_input import quoted
 from django_sched.transfer.entries import Entry, Item, Outcome
 
 NAME_LENGTH = Task._meta.get_field("name").max_length or 0
@@ -124,3 +130,47 @@ def _shortened(name: str) -> str:
     if len(name) <= NAME_LENGTH:
         return name
     return f"{name[: NAME_LENGTH - 9]}…{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+Row = dict[str, Any]
+
+
+def read_table(app: str, model: str, database: str | None, naive_zone: tzinfo) -> list[Row]:
+    """The rows of another app's model by id, with aware times. The app need not be installed.
+
+    `naive_zone` is how the app reads its times without USE_TZ.
+    """
+    if not database:
+        database = DEFAULT_DB_ALIAS
+        with suppress(LookupError):
+            database = router.db_for_write(apps.get_model(app, model))
+    if database not in connections:
+        raise ValidationError(_("DATABASES has no entry %s.") % quoted(database))
+    connection, table = connections[database], f"{app}_{model}"
+    if table not in connection.introspection.table_names():
+        raise ValidationError(
+            _("The database %(database)s has no table %(table)s. --database names another.")
+            % {"database": quoted(database), "table": table}
+        )
+    zone = connection.timezone if settings.USE_TZ else naive_zone
+
+    def aware(value: Any) -> Any:
+        return value.replace(tzinfo=value.tzinfo or zone) if isinstance(value, datetime) else value
+
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)} ORDER BY id")
+        columns = [column[0] for column in cursor.description]
+        return [dict(zip(columns, map(aware, values), strict=True)) for values in cursor.fetchall()]
+
+
+def spell(values: Set[int], field: Field) -> str:
+    """A cron field that matches these values."""
+    whole, ordered = range(field.low, field.low + field.cycle), sorted(values)
+    if len(ordered) == len(whole):
+        return "*"
+    if field is not WEEKDAY and len(ordered) > 2 and (step := ordered[1] - ordered[0]) > 1:
+        if ordered == [*whole[::step]]:
+            return f"*/{step}"
+        if ordered == [*range(ordered[0], ordered[-1] + 1, step)] and len(ordered) > 4:
+            return f"{ordered[0]}-{ordered[-1]}/{step}"
+    return ",".join(ranges(ordered))

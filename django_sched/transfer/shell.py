@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from getopt import GetoptError, getopt
 from pathlib import PurePosixPath
 from posixpath import normpath
+from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
@@ -18,8 +19,118 @@ from django_sched.rules.states import Overlap
 from django_sched.text.durations import parse_duration
 from django_sched.text.user_input import quoted
 from django_sched.transfer.foreign import Draft
-from django_sched.transfer.shell_words import Step, Word, steps
-from django_sched.transfer.wrappers import WRAPPERS, Wrapper
+
+_PART = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|[^\s;&|<>()'"`\\]"""
+_TOKEN = re.compile(
+    rf"""\s*(?:\#.*|[()]|(?P<redirection>[\d&]?>[>&]?|\d?<)|(?P<operator>&&|\|[|&]?|[;&])
+    |(?P<plain>[\w/.=-]++(?!\S))|(?P<word>(?:{_PART})++))""",
+    re.VERBOSE,
+)
+_VARIABLE = r"\$\{(\w+)\}|\$([A-Za-z_]\w*)"
+_PIECE = re.compile(rf"{_VARIABLE}|[\w/.=-]+|{_PART}")
+_PIECE_IN_QUOTES = re.compile(rf'{_VARIABLE}|\\[$`"\\]|.')
+
+
+@dataclass
+class Word:
+    text: str = ""
+    computed: bool = False
+    """Whether the shell would replace some of it with what only it can know."""
+
+
+@dataclass
+class Step:
+    """One program with its arguments, and the operator before it."""
+
+    operator: str
+    words: list[Word] = field(default_factory=list)
+    redirections: list[tuple[str, str]] = field(default_factory=list)
+
+
+def steps(command: str, variables: Mapping[str, str]) -> list[Step]:
+    """Splits a crontab's command as cron and then the shell would.
+
+    `shlex` forgets what was quoted, and so cannot tell the argument ">" from a redirection.
+    """
+    found, redirection, position = [Step("")], "", 0
+    while position < len(command.rstrip()):
+        if not (token := _TOKEN.match(command, position)):
+            raise ValidationError(_("A quote is not closed, or the line ends with a backslash."))
+        position = token.end()
+        if token["operator"]:
+            found.append(Step(token["operator"]))
+        elif word := token["plain"] or token["word"]:
+            if "%" in word.replace(r"\%", ""):
+                raise ValidationError(_(r"Cron ends the command at a %, unless it is written \%."))
+            words = [Word(word)] if token["plain"] else _expand(word.replace(r"\%", "%"), variables)
+            if redirection:
+                found[-1].redirections.append((redirection, " ".join(each.text for each in words)))
+            else:
+                found[-1].words += words
+        redirection = token["redirection"]
+    return [step for step in found if step.words or step.redirections]
+
+
+def _expand(typed: str, variables: Mapping[str, str]) -> list[Word]:
+    words = [Word(computed=typed.startswith("~"))]
+    for piece in _PIECE.finditer(typed):
+        text, name = piece[0], piece[1] or piece[2]
+        if name in variables:
+            first, *others = (Word(part, "*" in part) for part in re.split(r"\s+", variables[name]))
+            words[-1:] = Word(words[-1].text + first.text, words[-1].computed or first.computed), *others
+        elif text.startswith('"'):
+            for inner in _PIECE_IN_QUOTES.finditer(text[1:-1]):
+                value = variables.get(inner[1] or inner[2])
+                words[-1].text += inner[0].removeprefix("\\") or "\\" if value is None else value
+                words[-1].computed |= value is None and inner[0][0] in "$`"
+        elif text.startswith(("'", "\\")):
+            words[-1].text += text[1:-1] if text[0] == "'" else text[1]
+        else:
+            words[-1].text += text
+            words[-1].computed |= text[0] in "$`*?[{"
+    return [word for word in words if word.text or "'" in typed or '"' in typed]
+
+
+class Wrapper(NamedTuple):
+    """A program that runs another program, with its options as its manual gives them."""
+
+    short: str = ""
+    """In getopt's notation: a colon follows an option that takes a value."""
+    long: str = ""
+    """Likewise, with an equals sign."""
+    operands: int = 0
+    """How many words come between the options and the program."""
+    understood: str | None = None
+    """The options that a task can do without or has a field for. None if the wrapper itself is lost."""
+
+
+_SHELL = Wrapper("celuxo:", "login", understood="-c -e -u -x")
+_CONTAINER = Wrapper("ditTe:u:w:", "detach interactive tty no-TTY rm no-deps env= user= workdir=", 1)
+_COMPOSE = Wrapper("f:p:", "file= project-name= project-directory= env-file= profile=")
+_FLOCK = "exclusive nonblocking nb close no-fork verbose timeout= wait= conflict-exit-code="
+WRAPPERS = {
+    **dict.fromkeys(["sh", "bash", "dash", "zsh"], _SHELL),
+    **dict.fromkeys(["exec", "nohup", "run-one", "poetry run", "pdm run"], Wrapper(understood="")),
+    **dict.fromkeys(["chronic", "cronic", "time", "pipenv run", "newrelic-admin run-program"], Wrapper()),
+    **dict.fromkeys(["docker exec", "podman exec"], _CONTAINER),
+    **dict.fromkeys(["docker compose", "docker-compose"], _COMPOSE),
+    **{f"docker{gap}compose {verb}": _CONTAINER for gap in " -" for verb in ("exec", "run")},
+    "python": Wrapper("BEIOsuW:X:m:", understood="-B -u -m"),
+    "env": Wrapper("iu:C:", "ignore-environment unset= chdir=", understood=""),
+    "uv run": Wrapper("q", "quiet frozen locked no-sync no-dev env-file= project= directory=", understood=""),
+    "conda run": Wrapper("n:p:", "name= prefix= no-capture-output"),
+    "flock": Wrapper("xenoFw:E:", _FLOCK, 1, understood="-x -e -n --exclusive --nonblocking --nb"),
+    "setlock": Wrapper("nNxX", operands=1, understood="-n -N -x -X"),
+    "timeout": Wrapper("vk:s:", "verbose foreground preserve-status kill-after= signal=", 1, understood=""),
+    "nice": Wrapper("n:0123456789", "adjustment="),
+    "ionice": Wrapper("tc:n:", "ignore class= classdata="),
+    "sudo": Wrapper("EHinu:g:", "preserve-env set-home login non-interactive user= group="),
+    "runuser": Wrapper("u:g:", "user= group="),
+    "envdir": Wrapper(operands=1),
+    "xvfb-run": Wrapper("an:s:e:", "auto-servernum server-num= server-args= error-file="),
+    "cronitor exec": Wrapper("", "no-stdout", 1),
+}
+
 
 DJANGO = {"manage.py", "django-admin", "django-admin.py"}
 SETUP = {"export", "source", ".", "set", "unset", "umask", "ulimit", "echo", "date"}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from django_sched import api, schedules
 from django_sched.models import Task
-from django_sched.transfer.spelling import matching_all
+from django_sched.transfer.celery_beat import matching_all
 from tests.commands import imported, sched
 from tests.foreign.tasks import invoices
 

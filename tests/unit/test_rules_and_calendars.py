@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from django_sched.schedules import Closures, kind_of, parse
-from django_sched.schedules.closures import read_region, read_weekdays
+from django_sched.schedules.calendars import read_region, read_weekdays
 from django_sched.schedules.date_lists import read_dates
 
 at = datetime.fromisoformat
