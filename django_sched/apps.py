@@ -11,8 +11,6 @@ class SchedConfig(AppConfig):
 
     def ready(self) -> None:
         from django_sched import checks  # noqa: F401
-        from django_sched.declarations import checks as declaration_checks  # noqa: F401
-        from django_sched.remote import checks as remote_checks  # noqa: F401
         from django_sched.runtime import middleware  # noqa: F401
 
         if "celery" in sys.modules:  # as in any Celery worker, which thus knows our task unasked

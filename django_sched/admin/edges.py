@@ -1,6 +1,6 @@
 """A task's prerequisites, as rows of its form. They are merged with other people's edits, like its fields."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.editable import snapshot
 from django_sched.editing import writer
 from django_sched.editing.scheduled import Wait
-from django_sched.models import Dependency, Task, graph, validation
+from django_sched.models import Dependency, Task, dependency, validation
 from django_sched.models import database as unreadable
 from django_sched.models.dependency import EDGE_FIELDS
 
@@ -153,9 +153,10 @@ class BaseEdgeFormSet(FormSet):
             options = ", ".join(filter(None, (theirs or {}).values()))
             self.non_form_errors().append(text % {"name": self.names.get(key, key), "options": options})
 
-    def _cycle(self, task: Task, keys: Iterable[str]) -> ValidationError | None:
+    def _cycle(self, task: Task, keys: Collection[str]) -> ValidationError | None:
         try:
-            graph.check_proposal({task.pk: [int(key) for key in keys]})
+            if not self.stored.keys() >= set(keys):  # only a new prerequisite is worth the lock
+                dependency.lock_and_check({task.pk: [int(key) for key in keys]})
         except ValidationError as error:
             return error
         return None

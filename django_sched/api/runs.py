@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task, get_tasks
-from django_sched.models import Run, Task, graph
+from django_sched.models import Run, Task, dependency
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.fields import StorageCheck
@@ -43,7 +43,7 @@ def run_many(tasks: Iterable[TaskRef], *, ignore_prerequisites: bool = False, by
         chosen = {task.pk: task for task in get_tasks(tasks)}
         # The scheduler must see a dependent's run before it would make one to follow the prerequisite's.
         order = TopologicalSorter[int](dict.fromkeys(chosen, ()))
-        for dependent, prerequisite in graph.downstream(chosen):
+        for dependent, prerequisite in dependency.downstream(chosen):
             order.add(prerequisite, dependent)
         dependents_first = [chosen[pk] for pk in order.static_order() if pk in chosen]
         return _start(dependents_first, ignore_prerequisites=ignore_prerequisites, requested_by=by)[::-1]

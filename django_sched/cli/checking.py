@@ -12,8 +12,7 @@ from django.utils.translation import ngettext
 from django_sched import health, schedules
 from django_sched.cli.arguments import Subcommands
 from django_sched.cli.console import Console, Exit
-from django_sched.declarations.finding import find
-from django_sched.declarations.storing import Locked, rehearsed
+from django_sched.declarations import Locked, find, rehearsed
 from django_sched.models import Calendar, Dependency, Run, SetAside, Task
 from django_sched.models.database import batched, read, utcnow
 from django_sched.models.forecast import forecast

@@ -20,7 +20,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions
 from django_sched.editing.scheduled import TaskRef, Wait
-from django_sched.models import Calendar, Dependency, Run, Task, graph, locks
+from django_sched.models import Calendar, Dependency, Run, Task, dependency, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, read, upsert, utcnow, writing
 from django_sched.models.dependency import EDGE_FIELDS
@@ -207,7 +207,7 @@ def write(
             stored = _stored_edges(wanted.keys() - new_ids, Dependency.objects.all())
             rewired = {pk for pk, edges in stored.items() if not _same_edges(edges, wanted[pk])}
             if any(wanted[pk].keys() - stored[pk].keys() for pk in rewired):
-                graph.lock()  # before any task's lock, so that all writers take them in one order
+                dependency.lock_graph()  # before any task's lock, so that all writers take them in one order
             _lock_tasks(changed.keys() | rewired)
             _rewire({pk: edges for pk, edges in wanted.items() if pk in rewired or pk in new_ids}, rewired)
         except Conflict:
@@ -285,7 +285,7 @@ def _wanted_edges(edits: Collection[Edit]) -> Edges:
     for edit in edits:
         if edit.after is None:
             continue
-        graph.check_size(len(edit.after))  # an import stores tasks that break the other rules
+        dependency.check_size(len(edit.after))  # an import stores tasks that break the other rules
         own = edges[edit.task.pk] = {}
         for wait in edit.after:
             if not (prerequisite := found.get(task_key(wait.task))):
@@ -319,9 +319,9 @@ def _rewire(wanted: Edges, existing: Collection[int]) -> None:
     """Replace the edges of new tasks, and of `existing` ones that are locked."""
     stored = _stored_edges(existing, locks.committed(Dependency.objects.all()))  # they may have just changed
     if any(wanted[pk].keys() - edges.keys() for pk, edges in stored.items()):
-        graph.lock_and_check(wanted)
+        dependency.lock_and_check(wanted)
     else:
-        graph.refuse_cycle((pk, other) for pk, own in wanted.items() if pk not in stored for other in own)
+        dependency.refuse_cycle({pk: own for pk, own in wanted.items() if pk not in stored})
     added = {(pk, other): edge for pk, own in wanted.items() for other, edge in own.items()}
     removed, altered = [], []
     for old in (edge for own in stored.values() for edge in own.values()):

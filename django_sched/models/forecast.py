@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.models import graph
+from django_sched.models import dependency
 from django_sched.models.database import UNREADABLE, batched, read, read_columns, task_model, utcnow
 from django_sched.rules import timing
 from django_sched.rules.timing import Position, Timing
@@ -22,7 +22,7 @@ CURSOR_COLUMNS = [f"cursor__{name}" for name in (*Timing._fields, *Position._fie
 def forecast(tasks: "Collection[Task]") -> dict[int, Position]:
     """The position of each task by id, in a number of queries that does not grow with the tasks."""
     positions = _positions(tasks)
-    edges = graph.upstream(pk for pk, position in positions.items() if timing.interval_of(position))
+    edges = dependency.upstream(pk for pk, position in positions.items() if timing.interval_of(position))
     others = [
         task
         for ids in batched({prerequisite for _task, prerequisite in edges} - positions.keys())

@@ -16,7 +16,7 @@ from django.db import models
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits, schedules
-from django_sched.models import graph
+from django_sched.models import dependency
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
@@ -52,8 +52,8 @@ def faults(task: "Task", edges: "Collection[Dependency | Wait]") -> dict[str, st
 
 
 def check_edges(schedule: str, edges: "Collection[Dependency | Wait]") -> None:
-    """Check a task's prerequisites as a whole. It makes no query, so `graph` looks for cycles."""
-    graph.check_size(len(edges))
+    """Check a task's prerequisites as a whole. It makes no query, so cycles are left to the writer."""
+    dependency.check_size(len(edges))
     if not edges and schedules.is_after(schedule):
         raise ValidationError(_("An @after task needs a prerequisite. Add one, or change its schedule."))
     sources = [edge for edge in edges if edge.for_each]

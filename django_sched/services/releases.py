@@ -14,8 +14,7 @@ from typing import NamedTuple
 from django.db import Error as DatabaseError
 
 from django_sched import conf
-from django_sched.declarations.finding import Found, find
-from django_sched.declarations.storing import Locked, store
+from django_sched.declarations import Found, Locked, find, store
 from django_sched.models import Node, Release, locks
 from django_sched.models.database import writing
 from django_sched.services.base import Service

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 
 from django_sched import api, declarations, schedules
 from django_sched.editing.scheduled import TaskRef
-from django_sched.models import Run, Task, graph
+from django_sched.models import Run, Task, dependency
 from django_sched.models.database import utcnow
 from django_sched.runtime.context import CurrentRun, Interval, Prerequisite
 from django_sched.testing.clock import Clock, aware
@@ -36,8 +36,8 @@ def run(task: TaskRef, kwargs: Mapping[str, Any] | None = None) -> Run:
 def run_pipeline(task: TaskRef) -> dict[str, Run]:
     """Run a task, its dependents and all they wait for, as one occurrence. Returns last attempts by name."""
     chosen = {api.get_task(task).pk}
-    chosen |= {dependent for dependent, _other in graph.downstream(chosen)}
-    chosen |= {prerequisite for _other, prerequisite in graph.upstream(chosen)}
+    chosen |= {dependent for dependent, _other in dependency.downstream(chosen)}
+    chosen |= {prerequisite for _other, prerequisite in dependency.upstream(chosen)}
     at = unused_instant()
     with Driver(at, schedules=False, tasks=WithLatestOnly) as driver:
         for member in Task.objects.filter(pk__in=chosen, enabled=True).order_by("pk"):

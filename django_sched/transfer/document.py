@@ -11,7 +11,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.translation import gettext as _
 
-from django_sched import limits
+from django_sched import declarations, limits
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import get_calendar
 from django_sched.models import Calendar, Cursor, Task
@@ -24,7 +24,6 @@ from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, faults, localized
 from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, quoted, tidy
-from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Progress, Waits
 from django_sched.transfer.storing import stored_waits
 
@@ -39,11 +38,8 @@ REQUIRED = ("name", "schedule", "action")
 
 def export(tasks: models.QuerySet[Task], progress: Progress) -> str:
     """One task a line, by name, so that two exports can be compared."""
-    ordered, waits, declarations = (
-        sorted(unreadable.read(tasks), key=lambda task: task.name),
-        stored_waits(),
-        declared.records(),
-    )
+    ordered = sorted(unreadable.read(tasks), key=lambda task: task.name)
+    waits, declared = stored_waits(), declarations.export_records()
     used = [task for task in ordered if task.calendar_id]
     models.prefetch_related_objects(used, "calendar")
     calendars = Calendar.objects.values(*CALENDAR_FIELDS)
@@ -51,8 +47,7 @@ def export(tasks: models.QuerySet[Task], progress: Progress) -> str:
         calendars = calendars.filter(pk__in={task.calendar_id for task in used})
     done = set(Cursor.objects.filter(done=True).values_list("task", flat=True))
     records = (
-        _record(task, waits[task.pk], declarations.get(task.pk), task.pk in done)
-        for task in progress(ordered)
+        _record(task, waits[task.pk], declared.get(task.pk), task.pk in done) for task in progress(ordered)
     )
     calendar_list = _lines(sorted(calendars, key=lambda calendar: calendar["name"]))
     return (
@@ -66,7 +61,7 @@ def _lines(records: Iterable[Any]) -> str:
     return f"[\n{lines}\n]" if lines else "[]"
 
 
-def _record(task: Task, waits: Waits, declaration: declared.Record | None, done: bool) -> dict[str, Any]:
+def _record(task: Task, waits: Waits, declaration: declarations.Record | None, done: bool) -> dict[str, Any]:
     record = {name: getattr(task, name) for name in FIELDS}
     record["after"] = [vars(wait) for wait in waits.values()]
     if done and task.once:
@@ -182,7 +177,7 @@ def _entry(record: Any, allow_broken: bool, calendar_for: Callable[[str], Calend
     if record.get("completed") and task.enabled and not Task.objects.filter(name=task.name).exists():
         task.enabled = False
         notes.append(_("It runs once and has completed, so it is paused. Resume it to run it here too."))
-    declaration = declared.checked(record["declared"]) if "declared" in record else None
+    declaration = declarations.checked_record(record["declared"]) if "declared" in record else None
     return Entry(task, FIELDS, waits, notes, declared=declaration)
 
 

@@ -9,14 +9,13 @@ from django.db import transaction
 from django.db.models import F
 from django.utils.translation import gettext as _
 
-from django_sched import api
+from django_sched import api, declarations
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Edit, find_tasks, write
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.database import alias, batched, read, writing
 from django_sched.models.dependency import EDGE_FIELDS
-from django_sched.transfer import declared
 from django_sched.transfer.entries import Entry, Item, Outcome, Progress, Waits
 
 
@@ -46,7 +45,7 @@ def store(
         plans = [_plan(entry, existing.get(entry.task.name), waits, overwrite) for entry in entries]
         edits = [edit for edit, outcome, _notes in plans if outcome in (Outcome.CREATED, Outcome.UPDATED)]
         write(edits, bulk=True, progress=progress)
-        declared.store(
+        declarations.import_records(
             {
                 entry.task.name: entry.declared
                 for entry in entries

@@ -8,7 +8,7 @@ from django.db import connections
 from django.test.utils import CaptureQueriesContext
 
 from django_sched import api, declarations, testing
-from django_sched.declarations.checks import check_declarations
+from django_sched.checks import check_declarations
 from django_sched.models import Task
 from django_sched.models.database import alias
 from tests.commands import sched

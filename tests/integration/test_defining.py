@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.core.management import call_command
 
 from django_sched import api, declarations
-from django_sched.declarations.checks import check_declarations
+from django_sched.checks import check_declarations
 from django_sched.models import Calendar, Command, Declaration, Task
 from django_sched.models.database import alias
 from tests.commands import imported, sched
