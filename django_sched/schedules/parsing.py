@@ -168,7 +168,7 @@ def _rule(text: str, zone: ZoneInfo, starts_at: datetime | None) -> Rule:
     if starts_at and starts_at.microsecond:  # round up, or the first occurrence would be before the start
         starts_at = starts_at.replace(microsecond=0) + timedelta(seconds=1)
     parts = read_rule(text, zone, starts_at)
-    schedule = Rule(parts.text, parts.zone, RulePattern(parts))
+    schedule = Rule(parts.text, parts.zone, _rule_pattern(parts))
     if not schedule.ever_fires():
         raise ValidationError(_("This never fires: no day from its start on matches all parts of the rule."))
     return schedule
@@ -197,7 +197,7 @@ def _at(typed: str, zone: ZoneInfo) -> At:
 
 
 def _cron(text: str, line: CronLine, zone: ZoneInfo) -> Cron:
-    schedule = Cron(text, zone, CronPattern(line))
+    schedule = Cron(text, zone, _cron_pattern(line))
     if schedule.ever_fires():
         return schedule
     if next(schedule.pattern.times_after(SOME_TIME), None):
@@ -205,3 +205,8 @@ def _cron(text: str, line: CronLine, zone: ZoneInfo) -> Cron:
     raise ValidationError(
         _('This never fires: none of its months has such a day. For the last day of a month, write "L".')
     )
+
+
+# Patterns compare by identity. Sharing them makes two spellings of one schedule equal.
+_cron_pattern = lru_cache(maxsize=4_096)(CronPattern)
+_rule_pattern = lru_cache(maxsize=4_096)(RulePattern)
