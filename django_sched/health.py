@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import Error as DatabaseError
-from django.db.models import Min
+from django.db.models import Exists, Expression, Min, QuerySet
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -14,8 +14,8 @@ from django.utils.translation import ngettext
 from django_sched import conf
 from django_sched.models import Cursor, Hold, Lease, Node, Run, SetAside, Task
 from django_sched.models.database import UNREADABLE, DatabaseTime, utcnow
-from django_sched.models.latest import so_far
-from django_sched.rules.states import State
+from django_sched.rules.states import UNFINISHED, State
+from django_sched.rules.timing import Position
 from django_sched.text.durations import describe_duration
 
 OVERDUE = timedelta(minutes=1)
@@ -76,6 +76,25 @@ def check() -> Health:
     return health
 
 
+def is_overdue(position: Position) -> bool:
+    return bool(position.fires_at and position.fires_at < utcnow() - OVERDUE)
+
+
+def overdue() -> QuerySet[Cursor]:
+    """The stored positions for which `is_overdue` holds. Nothing counts as overdue during a hold."""
+    late = Cursor.objects.filter(next_at__lt=utcnow() - OVERDUE, enabled=True, done=False, task__enabled=True)
+    return late.filter(~Exists(Hold.objects.all()))
+
+
+def last_outcome(column: str) -> Expression:
+    """For a queryset of tasks: this column of the run that says whether each is failing."""
+    return Run.objects.exclude(state__in=UNFINISHED).latest_outcome(column)
+
+
+def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
+    return tasks.alias(last=last_outcome("state")).filter(last=State.FAILED)
+
+
 def _hold(health: Health) -> Iterator[str]:
     for hold in Hold.objects.order_by("pk"):
         health.hold = health.hold or hold.as_dict()
@@ -123,11 +142,8 @@ def _bad_schedules(health: Health) -> Iterator[str]:
 
 
 def _overdue(health: Health, now: datetime) -> Iterator[str]:
-    if health.hold:
-        return
-    late = Cursor.objects.filter(next_at__lt=now - OVERDUE, enabled=True, done=False, task__enabled=True)
-    health.overdue_tasks = size = late.count()
-    if since := late.aggregate(since=Min("next_at"))["since"]:
+    health.overdue_tasks = size = overdue().count()
+    if since := overdue().aggregate(since=Min("next_at"))["since"]:
         delay = timedelta(seconds=int((now - since).total_seconds()))
         health.overdue_seconds = delay.total_seconds()
         text = ngettext(
@@ -137,7 +153,7 @@ def _overdue(health: Health, now: datetime) -> Iterator[str]:
 
 
 def _unclaimed(health: Health, now: datetime) -> Iterator[str]:
-    waiting = so_far(Run.objects.filter(state=State.PENDING, sent_at__lt=now - LONGEST_REMOTE_WAIT))
+    waiting = Run.objects.so_far().filter(state=State.PENDING, sent_at__lt=now - LONGEST_REMOTE_WAIT)
     if not health.hold and waiting.exists():
         yield _("Runs sent to an executor over %s ago have not started.") % describe_duration(
             LONGEST_REMOTE_WAIT

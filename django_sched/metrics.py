@@ -17,7 +17,6 @@ from django.views.decorators.http import require_safe
 from django_sched import conf, health, limits
 from django_sched.models import Cursor, Run, Task
 from django_sched.models.database import read_columns, utcnow
-from django_sched.models.latest import NEWEST_FIRST, for_the_task, latest_outcome, own_runs, so_far
 from django_sched.rules.states import UNFINISHED, State
 
 try:
@@ -99,21 +98,17 @@ def _totals() -> Iterator[GaugeMetricFamily]:
     omitted = max(0, _tasks_with_series().count() - limits.METRIC_TASKS)
     yield _gauge("tasks_omitted", "Tasks that have no series of their own, for lack of room.", omitted)
 
-    rows = [(state, so_far(Run.objects.filter(state=state)).count()) for state in UNFINISHED]
+    rows = [(state, Run.objects.so_far().filter(state=state).count()) for state in UNFINISHED]
     yield _family("runs", "Runs whose time has come, and that have not ended.", ["state"], rows)
-    recent = so_far(Run.objects.filter(scheduled_for__gte=utcnow() - RECENT))
+    recent = Run.objects.so_far().filter(scheduled_for__gte=utcnow() - RECENT)
     ended = (State.COMPLETED, State.FAILED, State.SKIPPED)
     rows = [(state, recent.filter(state=state).count()) for state in ended]
     yield _family("recent_runs", "Ended runs that were due in the last hour.", ["state"], rows)
 
 
-def _successes() -> QuerySet[Run]:
-    return own_runs(Run.objects.filter(task=OuterRef("pk"), reason="", finished_at__isnull=False))
-
-
 def _tasks_with_series() -> QuerySet[Task]:
     """The enabled tasks, without the `@at` and `once` tasks that have completed."""
-    completed = Exists(for_the_task(_successes()))
+    completed = Exists(Run.objects.history().without_own_arguments().completed().filter(task=OuterRef("pk")))
     return Task.objects.filter(enabled=True).exclude(cursor__done=True).exclude(PAST_AT & completed)
 
 
@@ -122,20 +117,22 @@ def _readable(rows: QuerySet[Any], ids: Iterable[int], *columns: str) -> dict[in
     return {pk: row for pk, row in found if not isinstance(row, Exception)}
 
 
+def _last_success() -> Case:
+    """Each task's latest success, by id. Runs with their own arguments count as they do for its state."""
+    runs = Run.objects.history().ended().filter(task=OuterRef("pk")).newest_first()
+    plain = runs.without_own_arguments()
+    of_plain, of_all = (Subquery(some.completed().values("pk")[:1]) for some in (plain, runs))
+    return Case(When(Exists(plain), then=of_plain), default=of_all)
+
+
 def _by_task() -> Iterator[GaugeMetricFamily]:
-    ended = Run.objects.filter(finished_at__isnull=False)
-    successful = _successes().order_by(*NEWEST_FIRST).values("pk")
-    has_plain_runs = Exists(for_the_task(own_runs(ended)).filter(task=OuterRef("pk")))
-    success = Case(
-        When(has_plain_runs, then=Subquery(for_the_task(successful)[:1])), default=Subquery(successful[:1])
-    )
     # An `@at` task that failed comes last, so that however many there are, they displace no other.
     chosen = _tasks_with_series().order_by(Case(When(PAST_AT, then=1), default=0), "pk")
     ids = list(chosen.values_list("pk", flat=True)[: limits.METRIC_TASKS])
     tasks = (
         Task.objects.filter(pk__in=ids)
         .order_by("pk")
-        .values_list("pk", "name", latest_outcome(ended, "pk"), success)
+        .values_list("pk", "name", health.last_outcome("pk"), _last_success())
     )
     next_at = _readable(Cursor.objects.filter(next_at__isnull=False), ids, "next_at")
     wanted = {pk for task in tasks for pk in task[2:] if pk}

@@ -10,8 +10,7 @@ from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
 from django_sched.models import Run, Task
-from django_sched.models import latest as latest_runs
-from django_sched.models.latest import NEWEST_FIRST, own_runs
+from django_sched.models.run import RunQuerySet
 from django_sched.rules.states import State
 
 LIGHT = (
@@ -29,10 +28,9 @@ LIGHT = (
     "snoozes",
 )
 LARGE = ("output", "error", "result", "used", "args", "kwargs", "own_kwargs", "item")
-ENDED = Q(state__in=[State.COMPLETED, State.FAILED])
 
 
-def light(*also: str) -> QuerySet[Run]:
+def light(*also: str) -> RunQuerySet:
     return Run.objects.only(*LIGHT, *also)
 
 
@@ -65,11 +63,6 @@ def progress(step: Run) -> Progress:
     return Progress(step.parts or 0, done, sizes[State.FAILED], sizes[State.RUNNING])
 
 
-def latest_outcome(column: str, which: Q | None = None) -> Any:
-    """For a queryset of tasks: this column of the latest run that counts for each one's state."""
-    return latest_runs.latest_outcome(Run.objects.filter(which or Q()), column)
-
-
 def of_each(task_ids: Collection[int], *values: Any) -> dict[int, list[Any]]:
     return {pk: rest for pk, *rest in Task.objects.filter(pk__in=task_ids).values_list("pk", *values)}
 
@@ -80,11 +73,11 @@ def recent(
     """The last `size` runs of each task, oldest first, in two queries."""
     which = (which or Q()) & (Q(scheduled_for__gte=since) if since else Q())
     ranges = Q(pk=None)
-    newest = own_runs(Run.objects.all()).filter(which, task=OuterRef("pk")).order_by(*NEWEST_FIRST)
+    newest = Run.objects.history().filter(which, task=OuterRef("pk")).newest_first()
     for pk, [first] in of_each(task_ids, Subquery(newest.values("scheduled_for")[size - 1 : size])).items():
         ranges |= Q(task=pk, scheduled_for__gte=first or since) if first or since else Q(task=pk)
     found = defaultdict[int, list[Run]](list)
-    for run in own_runs(light()).filter(which, ranges).order_by("task", "scheduled_for", "attempt"):
+    for run in light().history().filter(which, ranges).order_by("task", "scheduled_for", "attempt"):
         found[run.task_id].append(run)
     for runs in found.values():
         del runs[:-size]

@@ -19,7 +19,6 @@ from django_sched.admin.fields import FormFilter
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
-from django_sched.models.latest import so_far
 from django_sched.rules.states import Reason, State
 from django_sched.templatetags.display import brief, local
 from django_sched.text.user_input import moment
@@ -54,13 +53,13 @@ class KindFilter(admin.SimpleListFilter):
         default, *others = super().choices(changelist)
         yield from [{**default, "display": _("Runs so far")}, *others]
 
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() == "later":
             return queryset.filter(scheduled_for__gt=utcnow())
         if request.GET.get("q", "").strip().startswith("#"):
             return queryset
         with_parts = self.value() == "parts" or request.GET.get("state__exact") == State.RUNNING
-        return so_far(queryset if with_parts else queryset.filter(part=None))
+        return (queryset if with_parts else queryset.without_parts()).so_far()
 
 
 class MomentField(forms.CharField):

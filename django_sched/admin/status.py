@@ -41,10 +41,6 @@ def action_problem(path: str) -> str:
     return ""
 
 
-def is_late(position: timing.Position) -> bool:
-    return bool(position.fires_at and position.fires_at < utcnow() - health.OVERDUE)
-
-
 def coming(position: timing.Position, now: datetime) -> Iterator[datetime]:
     """The fire times after `now`."""
     if not (at := position.fires_at):
@@ -79,7 +75,7 @@ class TaskStatus:
             return "paused", _("Paused")
         if self.problem:
             return "broken", _("Broken")
-        if is_late(self.position):
+        if health.is_overdue(self.position):
             return ("paused", _("On hold")) if self.on_hold else ("overdue", _("Overdue"))
         if self.latest:
             return kind_of(self.latest), state_label(self.latest)
@@ -141,12 +137,10 @@ def _unreadable(task: Task) -> str:
 
 def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
     positions = forecast(tasks)
-    ids = history.of_each(
-        positions.keys(), history.latest_outcome("pk"), history.latest_outcome("pk", history.ENDED)
-    )
+    ids = history.of_each(positions.keys(), Run.objects.latest_outcome("pk"), health.last_outcome("pk"))
     runs = {run.pk: run for run in history.light().filter(pk__in={pk for two in ids.values() for pk in two})}
     problems = {path: action_problem(path) for path in {task.action for task in tasks}}
-    on_hold = any(map(is_late, positions.values())) and Hold.objects.exists()
+    on_hold = any(map(health.is_overdue, positions.values())) and Hold.objects.exists()
     set_aside = SetAside.objects.in_bulk(positions.keys())
     return {
         task.pk: TaskStatus(
@@ -200,17 +194,11 @@ def finished(task_ids: Collection[int]) -> list[Task]:
     return [task for task in clocked if not positions[task.pk].fires_at]
 
 
-def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
-    return tasks.alias(last=history.latest_outcome("state", history.ENDED)).filter(last=State.FAILED)
-
-
 def overdue(tasks: QuerySet[Task]) -> QuerySet[Task]:
+    """Unlike `health.overdue`, this also goes by the edits that no scheduler has applied."""
     tasks = tasks.filter(~Exists(Hold.objects.all()), enabled=True)
-    late = Q(cursor__next_at__lt=utcnow() - health.OVERDUE, cursor__done=False)
-    return tasks.filter(
-        CURSOR_IS_CURRENT & late
-        | Q(pk__in=[pk for pk, position in edited_positions(tasks) if is_late(position)])
-    )
+    edited = [pk for pk, position in edited_positions(tasks) if health.is_overdue(position)]
+    return tasks.filter(CURSOR_IS_CURRENT & Q(pk__in=health.overdue().values("task")) | Q(pk__in=edited))
 
 
 def broken(tasks: QuerySet[Task]) -> QuerySet[Task]:

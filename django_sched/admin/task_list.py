@@ -15,6 +15,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from django_sched import health
 from django_sched.admin import history, status
 from django_sched.admin.declared import declared
 from django_sched.admin.fields import FormFilter, SuggestingInput, options
@@ -35,7 +36,7 @@ class StatusFilter(admin.SimpleListFilter):
     title = _("status")
     parameter_name = "status"
     CHOICES: dict[str, Any] = {
-        "failing": (_("Failing"), status.failing),
+        "failing": (_("Failing"), health.failing),
         "overdue": (_("Overdue"), status.overdue),
         "broken": (_("Broken"), status.broken),
         "set_aside": (_("Set aside"), lambda tasks: tasks.filter(set_aside__isnull=False)),

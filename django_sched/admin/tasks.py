@@ -36,8 +36,7 @@ from django_sched.api.retrying import run_to_retry
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing
 from django_sched.models.derived import lock_calendars
-from django_sched.models.latest import NEWEST_FIRST, own_runs
-from django_sched.rules.states import UNFINISHED, Overlap, State
+from django_sched.rules.states import Overlap, State
 from django_sched.templatetags.display import badge, link, listing, two_lines
 
 RECENT_RUNS = 10
@@ -198,7 +197,7 @@ class TaskAdmin(EditableAdmin):
             usual=history.usual_durations([task.pk]).get(task.pk),
             graph=charts.task_graph(task, links),
             chart=charts.duration_chart(task, links),
-            runs=own_runs(history.light()).filter(task=task).order_by(*NEWEST_FIRST)[:RECENT_RUNS],
+            runs=history.light().history().filter(task=task).newest_first()[:RECENT_RUNS],
             later=history.light()
             .filter(task=task, state=State.PENDING, scheduled_for__gt=utcnow())
             .order_by("scheduled_for")[:RECENT_RUNS],
@@ -285,8 +284,8 @@ class TaskAdmin(EditableAdmin):
         if selects_unseen_rows(request):
             title = ngettext("Run %d task now?", "Run %d tasks now?", len(tasks)) % len(tasks)
             return self.confirm(request, tasks, title=title, button=_("Run now"))
-        unfinished = Run.objects.filter(
-            state__in=UNFINISHED, task__in=tasks, key="", scheduled_for__lte=utcnow()
+        unfinished = (
+            Run.objects.occurrences().unfinished().filter(task__in=tasks, scheduled_for__lte=utcnow())
         )
         busy = dict(unfinished.exclude(task__overlap=Overlap.ALLOW).values_list("task", "task__overlap"))
         self.run_tasks(request, tasks)

@@ -22,7 +22,6 @@ from django_sched.editing.writer import get_task, task_key
 from django_sched.models import Run, RunKey, Task, locks
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
-from django_sched.models.latest import so_far
 from django_sched.rules.states import State, Trigger
 from django_sched.rules.timing import INSTANT, READ_AHEAD
 from django_sched.text.durations import parse_duration
@@ -78,12 +77,12 @@ def cancel_pending(task: TaskRef, key: Key | EllipsisType = ..., *, by: str = ""
     with writing():
         task = get_task(task)
         keys = RunKey.objects.filter(task=task)
-        pending = Run.objects.filter(task=task, state=State.PENDING, part=None)
+        pending = Run.objects.without_parts().filter(task=task, state=State.PENDING)
         if key is not ...:
             keys, pending = keys.filter(key=(key := checked_key(key))), pending.filter(key=key)
             at = locks.for_update(keys).values_list("scheduled_for", flat=True).first()
             # Runs that follow a one-off run, and its late retries, have a key but no row for it.
-            pending = pending.filter(scheduled_for=at) if at else so_far(pending)
+            pending = pending.filter(scheduled_for=at) if at else pending.so_far()
         keys.delete()
         return cancel_runs(pending, by=by)
 

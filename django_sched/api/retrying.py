@@ -10,7 +10,6 @@ from django_sched.db.pipelines import NEVER_RAN
 from django_sched.models import Run, Task
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
-from django_sched.models.latest import NEWEST_FIRST, so_far
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.text.results import Marker, recognised
 
@@ -40,10 +39,7 @@ def plan_retry(run: RunRef, downstream: bool = True, rerun: bool = False, *, ups
 
 def run_to_retry(task: Task) -> Run | None:
     """The task's latest occurrence, if it did not complete and has dependents. No extra run mends those."""
-    occurrences = so_far(task.runs.filter(key="", is_manual=False))
-    last = (
-        occurrences.only("task", "scheduled_for", "state", "reason", "covers").order_by(*NEWEST_FIRST).first()
-    )
+    last = task.runs.scheduled().so_far().newest_first().defer("output", "error", "result").first()
     # A retry of a skipped stretch would be for its first time, not its latest.
     is_gap = last and last.covers == 1 and (last.state == State.FAILED or last.reason in NEVER_RAN)
     return last if is_gap and task.dependents.exists() else None

@@ -54,7 +54,7 @@ def _start(tasks: list[Task], **fields: Any) -> list[Run]:
     # The instant can be taken if the clock is frozen or coarse.
     while not insert([Run(task=task, scheduled_for=at, **fields) for task in tasks]):
         at += INSTANT
-    stored = Run.objects.filter(scheduled_for=at, key="")  # read again, because MySQL returns no ids
+    stored = Run.objects.occurrences().filter(scheduled_for=at)  # read again, because MySQL returns no ids
     runs = {run.task_id: run for batch in batched(tasks) for run in stored.filter(task__in=batch)}
     notify(runs=sorted(run.pk for run in runs.values()))
     return [runs[task.pk] for task in tasks]

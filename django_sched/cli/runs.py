@@ -22,7 +22,6 @@ from django_sched.cli.arguments import Subcommands, count, find_run, find_task, 
 from django_sched.cli.console import Console, Exit, clock
 from django_sched.models import Calendar, Run, RunKey, SetAside, Task
 from django_sched.models.database import alias, utcnow
-from django_sched.models.latest import NEWEST_FIRST, so_far
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration, parse_duration
 from django_sched.text.results import result_text
@@ -174,8 +173,8 @@ def _listed(options: Namespace) -> QuerySet[Run]:
         return find_run(options.parts_of).part_runs()
     if options.upcoming:
         return Run.objects.filter(state=State.PENDING, scheduled_for__gt=utcnow()).order_by("scheduled_for")
-    runs = Run.objects.filter(part=None) if options.key is not None else so_far(Run.objects.filter(part=None))
-    return runs.order_by(*(("-scheduled_for", "-pk") if options.task is None else NEWEST_FIRST))
+    runs = (Run.objects.so_far() if options.key is None else Run.objects).without_parts()
+    return runs.order_by("-scheduled_for", "-pk") if options.task is None else runs.newest_first()
 
 
 def show(console: Console, options: Namespace) -> None:

@@ -18,7 +18,6 @@ from django_sched.models import Run, Task
 from django_sched.models.database import read, utcnow
 from django_sched.models.fields import StorageCheck
 from django_sched.models.forecast import forecast
-from django_sched.models.latest import latest_outcome
 from django_sched.rules.states import State
 from django_sched.rules.timing import Timing
 from django_sched.text.user_input import moment
@@ -63,7 +62,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
         chosen.only(*LISTED, *Timing._fields)
         .annotate(retired=F("declaration__retired"), set_aside_for=F("set_aside__cause"))
         .annotate(calendar_name=F("calendar__name"))
-        .annotate(last_state=latest_outcome(Run.objects.all(), "state"))
+        .annotate(last_state=Run.objects.latest_outcome("state"))
     )
     positions = forecast(tasks)
     rows: list[dict[str, Any]] = [

@@ -4,7 +4,7 @@ from django.db import models
 
 from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.fields import InstantField
-from django_sched.models.run import Run
+from django_sched.models.run import RunQuerySet
 from django_sched.models.task import Task
 from django_sched.rules.timing import INSTANT
 
@@ -25,9 +25,9 @@ class PrunedPeriod(models.Model):
         return f"{self.task_id}: {self.start} to {self.end}"
 
     @classmethod
-    def extend(cls, runs: "models.QuerySet[Run]") -> None:
+    def extend(cls, runs: RunQuerySet) -> None:
         """Take in the intervals of these runs. Call it in the transaction that deletes them."""
-        occurrences = runs.filter(key="", is_manual=False).values_list("task")
+        occurrences = runs.scheduled().values_list("task")
         bounds = models.Min("interval_start"), models.Min("scheduled_for"), models.Max("scheduled_for")
         periods = [
             cls(task_id, min(start or first, first - INSTANT), last)

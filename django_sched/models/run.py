@@ -1,14 +1,15 @@
-from typing import Any
+from typing import Any, Self
 
 from django.db import models
-from django.db.models.functions import Concat, RowNumber
+from django.db.models.functions import Coalesce, Concat, RowNumber
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits
-from django_sched.models.database import PrimaryQuerySet
+from django_sched.models.database import PrimaryQuerySet, utcnow
 from django_sched.models.fields import InstantField, NameField
 from django_sched.models.task import Task
 from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
+from django_sched.rules.timing import CLOCK_TOLERANCE
 from django_sched.text.results import Marker, ResultNotStored, recognised
 
 
@@ -51,6 +52,70 @@ class ResultField(models.JSONField):
         """To migrations it is a plain `JSONField`, so they see what is stored."""
         name, _path, args, kwargs = super().deconstruct()
         return name, "django.db.models.JSONField", args, kwargs
+
+
+class RunQuerySet(PrimaryQuerySet["Run"]):
+    """A run is scheduled, manual or one-off. In a fan-out, it is also either a step or one of its parts."""
+
+    def scheduled(self) -> Self:
+        """The runs for their tasks' fire times, backfilled ones included."""
+        return self.occurrences().filter(is_manual=False)
+
+    def occurrences(self) -> Self:
+        """The scheduled runs and the manual ones: those that their task and time alone identify."""
+        return self.filter(key="")
+
+    def steps(self) -> Self:
+        return self.filter(parts__isnull=False)
+
+    def parts(self) -> Self:
+        return self.filter(part__isnull=False)
+
+    def without_parts(self) -> Self:
+        return self.filter(part=None)
+
+    def with_own_arguments(self) -> Self:
+        """The runs that speak only for themselves."""
+        return self.filter(own_kwargs__isnull=False)
+
+    def without_own_arguments(self) -> Self:
+        return self.filter(own_kwargs__isnull=True)
+
+    def so_far(self) -> Self:
+        """Without the one-off runs whose time has not come. An index skips them, however many they are."""
+        now = utcnow()
+        # The margin keeps the runs that were made by a machine whose clock is a little ahead.
+        recent = self.filter(scheduled_for__lte=now + CLOCK_TOLERANCE)
+        return recent.exclude(trigger=Trigger.ONE_OFF, scheduled_for__gt=now, due_at=None)
+
+    def history(self) -> Self:
+        """The runs that show how a task is doing: no parts, and no one-off runs that never came due."""
+        whole = self.so_far().without_parts()
+        return whole.exclude(trigger=Trigger.ONE_OFF, reason=Reason.CANCELLED, due_at=None)
+
+    def unfinished(self) -> Self:
+        return self.filter(state__in=UNFINISHED)
+
+    def ended(self) -> Self:
+        return self.filter(finished_at__isnull=False)
+
+    def completed(self) -> Self:
+        # Not by `state`, whose index would tempt the database to walk other tasks' runs.
+        return self.ended().filter(reason="")
+
+    def newest_first(self) -> Self:
+        """For the runs of one task, this is the order of an index."""
+        return self.order_by("-scheduled_for", "-key", "-attempt")
+
+    def latest_outcome(self, column: str) -> Coalesce:
+        """For a queryset of tasks: a column, never null, of the run among these that gives each its state.
+
+        Skipped runs do not count. A run with arguments of its own counts only if the task has no other kind.
+        """
+        runs = self.history().filter(task=models.OuterRef("pk")).exclude(state=State.SKIPPED).newest_first()
+        return Coalesce(
+            *(models.Subquery(some.values(column)[:1]) for some in (runs.without_own_arguments(), runs))
+        )
 
 
 class Run(models.Model):
@@ -121,7 +186,7 @@ class Run(models.Model):
     cancel_requested = models.BooleanField(**initially(False))
     cancelled_by = models.CharField(_("cancelled by"), max_length=254, blank=True, **initially(""))
 
-    objects = PrimaryQuerySet["Run"].as_manager()
+    objects = RunQuerySet.as_manager()
 
     class Meta:
         verbose_name = _("run")
@@ -143,17 +208,17 @@ class Run(models.Model):
     def has_ended(self) -> bool:
         return self.state not in UNFINISHED
 
-    def attempts(self) -> "models.QuerySet[Run]":
+    def attempts(self) -> RunQuerySet:
         """Every attempt at this run's occurrence, oldest first."""
         same = Run.objects.filter(task=self.task_id, scheduled_for=self.scheduled_for, key=self.key)
         return same.order_by("attempt")
 
-    def part_runs(self) -> "models.QuerySet[Run]":
+    def part_runs(self) -> RunQuerySet:
         """The last attempt at each part of this step of a fan-out, in the order of the items."""
         same_time = Run.objects.filter(task=self.task_id, scheduled_for=self.scheduled_for)
         # A subquery for each part can take a minute on PostgreSQL, whose statistics lack the new rows.
         newest_first = models.Window(RowNumber(), partition_by="key", order_by="-attempt")
-        superseded = same_time.annotate(rank=newest_first).filter(rank__gt=1).values("pk")
+        superseded = same_time.annotate(rank=newest_first).filter(models.Q(rank__gt=1)).values("pk")
         # Not `startswith`, which ignores case on SQLite.
         key = Concat(models.Value(f"{self.key}["), "part", models.Value("]"), output_field=models.CharField())
         own = same_time.filter(key=key, part__lt=self.parts or 0)

@@ -15,7 +15,6 @@ from django_sched.models import derived, validation
 from django_sched.models.database import Readable, read, utcnow, writing
 from django_sched.models.fields import InstantField, NameField, StorageCheck, TextDurationField, one_of
 from django_sched.models.forecast import forecast
-from django_sched.models.latest import latest_outcome
 from django_sched.models.tags import TagsField
 from django_sched.rules.states import CatchUp, Overlap, State
 from django_sched.rules.timing import Timing
@@ -251,9 +250,7 @@ class Task(Readable):
 
     @property
     def state(self) -> str:
-        latest = Task.objects.filter(pk=self.pk).values_list(
-            latest_outcome(self.runs.all(), "state"), flat=True
-        )
+        latest = Task.objects.filter(pk=self.pk).values_list(self.runs.latest_outcome("state"), flat=True)
         return latest.first() or State.PENDING.value
 
 

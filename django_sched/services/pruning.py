@@ -145,7 +145,7 @@ def _delete(rows: QuerySet[Any]) -> int:
 
 def _candidates(task_ids: list[int], now: datetime) -> Iterator[list[Candidate]]:
     """The runs that are too old, too many or without a task. Parts are left to go with their step."""
-    ended, settings = Run.objects.filter(finished_at__isnull=False, part=None), conf.get()
+    ended, settings = Run.objects.ended().without_parts(), conf.get()
     if settings.keep_runs:
         cutoff = now - settings.keep_runs
         old = ended.filter(scheduled_for__lt=cutoff, finished_at__lt=cutoff)
@@ -178,12 +178,12 @@ def _in_batches(runs: QuerySet[Run]) -> Iterator[list[Candidate]]:
 def _with_parts(run_ids: list[int]) -> Iterator[QuerySet[Run]]:
     """Batches to delete: the steps' parts, then the runs. A step stays whole while any attempt at it does."""
     doomed = set(run_ids)
-    steps = Run.objects.filter(pk__in=run_ids, parts__isnull=False)
+    steps = Run.objects.steps().filter(pk__in=run_ids)
     for task_id, at, key in set(steps.values_list("task", "scheduled_for", "key")):
         same_time = Run.objects.filter(task=task_id, scheduled_for=at)
         attempts = set(same_time.filter(key=key).values_list("pk", flat=True))
         if attempts <= doomed:
-            parts = same_time.filter(part__isnull=False).only("key", "part")
+            parts = same_time.parts().only("key", "part")
             for ids in batched([part.pk for part in parts if part.step_key == key], BATCH):
                 yield Run.objects.filter(pk__in=ids)
         else:

@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
 
-from django.db.models import Max, Min, OuterRef, Q, Subquery
+from django.db.models import Max, Min, OuterRef, Subquery
 
 from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.models import Cursor, Dependency, Run, Task
-from django_sched.models.latest import own_runs, so_far
-from django_sched.rules.states import UNFINISHED, Needs, State
+from django_sched.rules.states import Needs, State
 from django_sched.rules.timing import INSTANT
 
 Candidate = tuple[int, int, datetime]
@@ -23,7 +22,7 @@ def unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
     if not candidates:
         return []
     task_ids = {task_id for _, task_id, _ in candidates}
-    unfinished = so_far(Run.objects.filter(state__in=UNFINISHED))
+    unfinished = Run.objects.so_far().unfinished()
     kept = _latest_times(task_ids)
     for task_id, at in unfinished.filter(task__in=task_ids).values_list("task", "scheduled_for"):
         kept[task_id].add(at)
@@ -48,22 +47,21 @@ def unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
 
 def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
     """For each task, the times of its latest run, of the latest that was not skipped, and of its success."""
-    runs = own_runs(Run.objects.filter(task=OuterRef("pk"))).order_by("-scheduled_for")
-    ran, completed = ~Q(state=State.SKIPPED), Q(reason="", finished_at__isnull=False)
-    keyless, plain, scheduled = Q(key=""), Q(key="", own_kwargs__isnull=True), Q(key="", is_manual=False)
+    runs = Run.objects.history().filter(task=OuterRef("pk")).order_by("-scheduled_for")
+    plain = runs.occurrences().without_own_arguments()
     wanted = [
-        *(Q(), ran, completed),
-        keyless,  # the input that a `@manual` task gives
-        *(plain & ran, plain & completed),  # the task's state, and `last_success`
-        *(scheduled, scheduled & completed),  # the inputs of scheduled dependents
+        *(runs, runs.exclude(state=State.SKIPPED), runs.completed()),
+        runs.occurrences(),  # the input that a `@manual` task gives
+        *(plain.exclude(state=State.SKIPPED), plain.completed()),  # the task's state, and `last_success`
+        *(runs.scheduled(), runs.scheduled().completed()),  # the inputs of scheduled dependents
     ]
-    latest = [Subquery(runs.filter(which).values("scheduled_for")[:1]) for which in wanted]
+    latest = [Subquery(some.values("scheduled_for")[:1]) for some in wanted]
     rows = Task.objects.filter(pk__in=task_ids).values_list("pk", *latest)
     return defaultdict(set, {task_id: set(times) for task_id, *times in rows})
 
 
 def _latest_until(task_id: int, at: datetime) -> datetime:
-    earlier = Run.objects.filter(task=task_id, key="", scheduled_for__lte=at).order_by("-scheduled_for")
+    earlier = Run.objects.occurrences().filter(task=task_id, scheduled_for__lte=at).order_by("-scheduled_for")
     return earlier.values_list("scheduled_for", flat=True).first() or at
 
 
@@ -73,20 +71,25 @@ def _open_periods(task_ids: Collection[int], now: datetime) -> Iterator[tuple[in
     pipelines = Pipelines(Store(), now)
     for dependent, prerequisite in edges.values_list("task", "prerequisite"):
         pipelines.load_prerequisites([dependent])
-        runs = so_far(Run.objects.filter(task=dependent))
+        runs = Run.objects.so_far().filter(task=dependent)
         # Its next run is one that waits, or that a scheduler is late in making, or else one after now.
-        waiting = runs.filter(state__in=UNFINISHED).aggregate(at=Min("scheduled_for"))["at"]
+        waiting = runs.unfinished().aggregate(at=Min("scheduled_for"))["at"]
         late = Cursor.objects.filter(task=dependent, enabled=True).values_list("next_at", flat=True).first()
         until = min(filter(None, [waiting, late, now])) - INSTANT
         if timeline := pipelines.timeline(dependent):
             if (at := timeline.next_after(until)) and (since := pipelines.interval(dependent, at)[0]):
                 yield prerequisite, since
         elif since := (
-            runs.filter(key="", scheduled_for__lte=until)
+            runs.occurrences()
+            .filter(scheduled_for__lte=until)
             .exclude(state=State.SKIPPED)
             .aggregate(at=Max("scheduled_for"))["at"]
         ):
             # It may never be started again, so keep no more than it takes to exceed the limit.
-            inputs = so_far(Run.objects.filter(task=prerequisite, key="", attempt=1, scheduled_for__gt=since))
+            inputs = (
+                Run.objects.occurrences()
+                .so_far()
+                .filter(task=prerequisite, attempt=1, scheduled_for__gt=since)
+            )
             times = inputs.order_by("-scheduled_for").values_list("scheduled_for", flat=True)
             yield prerequisite, next(iter(times[limits.INPUTS : limits.INPUTS + 1]), since)

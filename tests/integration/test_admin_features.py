@@ -110,7 +110,7 @@ def test_a_rerun_repeats_the_runs_that_used_this_one(world, admin_client):
     run = api.run_now(root)
     world.settle()
     question = visit(admin_client, "run_change", run).follow("Run again")
-    question.press("Count the runs", rerun="on").press("Start 2 runs")
+    question.press("Count the runs", downstream="on").press("Start 2 runs")
     assert len(world.runs("root")) == len(world.runs("next")) == 2
 
 

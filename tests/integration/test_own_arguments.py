@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from django_sched import api, metrics
-from django_sched.admin import status
+from django_sched import api, health, metrics
 from django_sched.db.details import RunDetails
 from django_sched.models import Task
 from django_sched.services import pruning
@@ -106,7 +105,7 @@ def test_its_success_ends_no_failure(world, subjects, start):
 
     assert subjects() == []
     assert [each.state for each in Task.objects.all()] == ["failed", "failed"]
-    assert status.failing(Task.objects.all()).count() == 2
+    assert health.failing(Task.objects.all()).count() == 2
     assert [row["state"] for row in sched("list", "--json").json] == ["failed", "failed"]
     assert gauges("task_failing") == {"sync": 1, "report": 1}
     assert gauges("task_last_success_timestamp_seconds") == {}

@@ -11,9 +11,9 @@ from django.utils.translation import gettext as _
 
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import batched, utcnow
-from django_sched.models.latest import NEWEST_FIRST, for_the_task, own_runs, so_far
 from django_sched.models.locks import brief_waits
-from django_sched.rules.states import UNFINISHED, Reason, State
+from django_sched.models.run import RunQuerySet
+from django_sched.rules.states import Reason, State
 from django_sched.services.isolation import isolating
 
 SKIPS = 3
@@ -53,13 +53,15 @@ def _record_trouble(task_ids: list[int]) -> None:
             tasks = Task.objects.filter(pk__in=task_ids)
             addressed = tasks if settings.ADMINS else tasks.exclude(alert_emails="")
             runs = Run.objects.filter(pk__in=run_ids, task__in=list(addressed.values_list("pk", flat=True)))
-            Alert.objects.bulk_create([*_failed(for_the_task(runs)), *_failed_alone(runs), *_stuck(runs)])
+            Alert.objects.bulk_create(
+                [*_failed(runs.without_own_arguments()), *_failed_alone(runs), *_stuck(runs)]
+            )
             AlertCandidate.objects.filter(pk__in=run_ids).delete()
         if len(run_ids) < BATCH:
             return
 
 
-def _failed(runs: QuerySet[Run]) -> Iterator[Alert]:
+def _failed(runs: RunQuerySet) -> Iterator[Alert]:
     """Extend or end the streaks of these runs' tasks. Yields at most one new alert for each task."""
     failures = defaultdict[int, list[tuple[datetime, int]]](list)
     for run in _final_failures(runs):
@@ -82,9 +84,9 @@ def _failed(runs: QuerySet[Run]) -> Iterator[Alert]:
         yield Alert(task_id=task_id, kind=Alert.Kind.FAILED, text=text, failed_at=failures[task_id][-1][0])
 
 
-def _failed_alone(runs: QuerySet[Run]) -> Iterator[Alert]:
+def _failed_alone(runs: RunQuerySet) -> Iterator[Alert]:
     """An alert for each run with arguments of its own. It is no part of its task's streak."""
-    failed = [run.id for run in _final_failures(runs.filter(own_kwargs__isnull=False))]
+    failed = [run.id for run in _final_failures(runs.with_own_arguments())]
     for run in Run.objects.filter(pk__in=failed).only("task", "reason", "error").order_by("pk"):
         text = _failure_text(run.pk, run.reason, run.error)
         yield Alert(task_id=run.task_id, kind=Alert.Kind.RUN_FAILED, text=text, ongoing=None)
@@ -95,10 +97,10 @@ def _failure_text(run_id: int, reason: str, error: str) -> str:
     return f"{text} {_shortened(error.strip())}"
 
 
-def _final_failures(runs: QuerySet[Run]) -> list[Any]:
+def _final_failures(runs: RunQuerySet) -> list[Any]:
     """Those of these runs that failed and have no retry, oldest first. A retry is stored with its failure."""
     columns = ("task", "scheduled_for", "key", "attempt")
-    oldest_first = runs.filter(state=State.FAILED, part=None).order_by("finished_at", "pk")
+    oldest_first = runs.without_parts().filter(state=State.FAILED).order_by("finished_at", "pk")
     failed = list(oldest_first.values_list(*columns, "finished_at", "id", named=True))
     # No subquery: for each run, PostgreSQL may read all the runs of its instant.
     near = {f"{name}__in": {getattr(run, name) for run in failed} for name in ("task", "scheduled_for")}
@@ -107,7 +109,7 @@ def _final_failures(runs: QuerySet[Run]) -> list[Any]:
     return [run for run in failed if run.attempt >= last.get((run.task, run.scheduled_for, run.key), 1)]
 
 
-def _stuck(runs: QuerySet[Run]) -> Iterator[Alert]:
+def _stuck(runs: RunQuerySet) -> Iterator[Alert]:
     """Yields an alert for each of these runs' tasks that has just become stuck."""
     if not (task_ids := set(runs.filter(reason=Reason.OVERLAP).values_list("task", flat=True))):
         return
@@ -117,9 +119,9 @@ def _stuck(runs: QuerySet[Run]) -> Iterator[Alert]:
     skips = Run.objects.filter(
         task=OuterRef("task"), scheduled_for__gt=OuterRef("scheduled_for"), reason=Reason.OVERLAP
     )
-    enough = Subquery(so_far(skips).values("pk")[SKIPS - 1 : SKIPS])
-    blockers = so_far(Run.objects.filter(task__in=task_ids, state__in=UNFINISHED, key="")).alias(skip=enough)
-    newest_first = blockers.filter(skip__isnull=False).order_by("-scheduled_for")
+    enough = Subquery(skips.so_far().values("pk")[SKIPS - 1 : SKIPS])
+    blockers = Run.objects.occurrences().so_far().unfinished().filter(task__in=task_ids).alias(skip=enough)
+    newest_first = blockers.filter(Q(skip__isnull=False)).order_by("-scheduled_for")
     oldest = {row[0]: row for row in newest_first.values_list("task", "pk", "scheduled_for", "started_at")}
     text = _("At least %(skips)d occurrences were skipped, because run %(id)d, due at %(at)s, has not ended.")
     for task_id, run_id, at, started_at in oldest.values():
@@ -144,7 +146,7 @@ def _streaks(task_ids: Collection[int]) -> QuerySet[Alert]:
     """The tasks' ongoing alerts. A `failed_at` that is missing, or lies in the future, is corrected first."""
     streaks, now = Alert.objects.filter(task__in=task_ids, ongoing=True), utcnow()
     trouble = Run.objects.filter(Q(state=State.FAILED) | Q(reason=Reason.OVERLAP), task=OuterRef("task"))
-    latest = Subquery(own_runs(trouble).order_by(*NEWEST_FIRST).values("finished_at")[:1])
+    latest = Subquery(trouble.history().newest_first().values("finished_at")[:1])
     for pk, at in streaks.filter(failed_at=None).values_list("pk", latest):
         Alert.objects.filter(pk=pk).update(failed_at=at or now)
     ahead = streaks.filter(failed_at__gt=now + CLOCK_SKEW).values_list("pk", flat=True)
@@ -152,11 +154,10 @@ def _streaks(task_ids: Collection[int]) -> QuerySet[Alert]:
     return streaks
 
 
-def _successes(*, whole_history: bool = False) -> QuerySet[Run]:
+def _successes(*, whole_history: bool = False) -> RunQuerySet:
     """A subquery for the runs that completed after an alert's latest failure. Parts do not count."""
-    # Not by `state`, whose index would tempt the database to walk other tasks' runs.
-    runs = Run.objects.filter(task=OuterRef("task"), reason="", finished_at__gt=OuterRef("failed_at"))
-    runs = for_the_task(own_runs(runs)).filter(finished_at__lte=utcnow() + CLOCK_SKEW)
+    runs = Run.objects.history().without_own_arguments().completed().filter(task=OuterRef("task"))
+    runs = runs.filter(finished_at__gt=OuterRef("failed_at"), finished_at__lte=utcnow() + CLOCK_SKEW)
     return runs if whole_history else runs.filter(scheduled_for__gte=OuterRef("failed_at") - LOOK_BACK)
 
 
