@@ -71,7 +71,9 @@ def _times(pipelines: Pipelines, task: Task, start: date | str, end: date | str)
     start, end = moment(start, zone).astimezone(UTC), moment(end, zone, day_at=time.max).astimezone(UTC)
     if end < start:
         raise ValidationError(_("The end is before the start."))
-    times = list(islice(timeline.between(start - INSTANT, min(end, pipelines.now)), limits.BACKFILL + 1))
+    start, end = start - INSTANT, min(end, pipelines.now)
+    history = pipelines.history(task.pk, start, end) or timeline
+    times = list(islice(history.between(start, end), limits.BACKFILL + 1))
     if len(times) > limits.BACKFILL:
         raise plans.too_many()
     return times

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 from typing import NamedTuple
@@ -16,11 +17,12 @@ from django.utils.translation import ngettext
 from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.pipelines import NEVER_RAN, Input, Pipelines
-from django_sched.db.rows import Ending, RunRow, RunSummary, TaskRow
+from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.engine.planner import prerequisites
 from django_sched.models import Run, graph
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
+from django_sched.rules.history import RunSummary
 from django_sched.rules.states import (
     CAUSED_BY_PREREQUISITE,
     Needs,
@@ -107,6 +109,9 @@ class PlanBuilder:
         """The last stored attempts that have been read."""
         self._reached = defaultdict[int, set[Occurrence]](set)
         """By task, the occurrences whose dependents are looked at."""
+        self._starts: dict[tuple[int, datetime], datetime] = {}
+        """By task and time, where the interval of a new run would start."""
+        self._next_after = cache(self._read_next_after)
         self._lacking: list[Lack] = []
         self._paused: set[str] = set()
 
@@ -114,6 +119,7 @@ class PlanBuilder:
         """Add a run for each of these times that needs one."""
         self._read([task_id], times[0], times[-1])
         occurrences = [Occurrence(task_id, at) for at in times]
+        self._find_starts(occurrences)
         self._reached[task_id].update(occurrences)
         needed = [each for each in occurrences if self._needs_run(each, rerun=self.rerun)]
         for occurrence in needed:
@@ -204,22 +210,28 @@ class PlanBuilder:
         found = set[Occurrence]()
         for (start, end), ids in by_period.items():
             found.update(self._read(ids, start, end))
-            for task_id in ids:
-                if self.pipelines.tasks[task_id].is_after and (timeline := self.pipelines.timeline(task_id)):
-                    found.update(Occurrence(task_id, at) for at in timeline.between(start - INSTANT, end))
+            spans = {pk: (start, end) for pk in ids if self.pipelines.tasks[pk].is_after}
+            for task_id, history in self.pipelines.histories(spans).items():
+                if history:
+                    found.update(Occurrence(task_id, at) for at in history.between(start - INSTANT, end))
+        self._find_starts(found)
         return sorted(found)
 
     def _period(self, task_id: int) -> tuple[datetime, datetime] | None:
         """The times between which a run of this task can use a reached occurrence of a prerequisite."""
-        periods, own = [], self.pipelines.timeline(task_id)
+        periods = []
         for edge in self.pipelines.edges[task_id]:
             if times := [each.at for each in self._reached[edge.prerequisite_id]]:
-                other, last = self.pipelines.timeline(edge.prerequisite_id), max(times)
-                end = (other and other.next_after(last)) or self.now
-                if own and edge.needs == Needs.ALL:
-                    end = max(end, own.next_after(last - INSTANT) or self.now)
+                end = self._next_after(edge.prerequisite_id, last := max(times))
+                if edge.needs == Needs.ALL:
+                    end = max(end, self._next_after(task_id, last - INSTANT))
                 periods += [min(times), max(last, min(end, self.now))]
         return (min(periods), max(periods)) if periods else None
+
+    def _read_next_after(self, task_id: int, at: datetime) -> datetime:
+        """The task's next occurrence, or now if it has none."""
+        history = self.pipelines.history(task_id, at, at)
+        return (history and history.next_after(at)) or self.now
 
     def _may_concern(self, occurrence: Occurrence) -> bool:
         """Whether the inputs of this occurrence are worth reading."""
@@ -237,7 +249,7 @@ class PlanBuilder:
             is_after = self.pipelines.tasks[occurrence.task_id].is_after
             key = occurrence.key if is_after and each.run.scheduled_for == occurrence.at else ""
             yield Occurrence(each.run.task_id, each.run.scheduled_for, key)
-        # A scheduled run goes back from a stand-in to the run for its own time, once there is one.
+        # One that took its prerequisite's first run goes back to the run for its own time, once there is one.
         if each.at and (not ran or self._is_scheduled(occurrence)):
             yield Occurrence(each.edge.prerequisite_id, each.at)
 
@@ -260,8 +272,10 @@ class PlanBuilder:
         return any(edge.on_failure == OnFailure.ONLY for edge in self.pipelines.edges[task.id])
 
     def _is_scheduled(self, occurrence: Occurrence) -> bool:
-        timeline = self.pipelines.timeline(occurrence.task_id)
-        return bool(not occurrence.key and timeline and timeline.includes(occurrence.at))
+        last = self._last.get(occurrence)
+        return not (occurrence.key or (last and last.is_manual)) and bool(
+            self.pipelines.timeline(occurrence.task_id)
+        )
 
     # Going upstream.
 
@@ -285,6 +299,7 @@ class PlanBuilder:
         for task_id, own in times.items():
             task = self.pipelines.tasks[task_id]
             self._read([task_id], min(own), max(own))
+            self._find_starts(Occurrence(task_id, at) for at in own)
             for occurrence in (Occurrence(task_id, at) for at in sorted(own)):
                 if not self._needs_run(occurrence, rerun=rerun):
                     continue
@@ -308,7 +323,7 @@ class PlanBuilder:
         """The input as it will be if the new runs complete."""
         for other in self._occurrences_for(occurrence, each):
             if run := self._runs.get(other):
-                done = RunSummary(0, other.task_id, other.at, run.attempt, State.COMPLETED, "", True, None)
+                done = RunSummary(0, other.task_id, other.at, run.attempt, State.COMPLETED, by_hand=True)
                 return each._replace(run=done)
         return each
 
@@ -322,6 +337,9 @@ class PlanBuilder:
         found = {Occurrence.of(run): run for ids in batched(task_ids) for run in runs.filter(task__in=ids)}
         self._last |= found
         return list(found)
+
+    def _find_starts(self, occurrences: Iterable[Occurrence]) -> None:
+        self._starts |= self.pipelines.interval_starts((each.task_id, each.at) for each in occurrences)
 
     def _needs_run(self, occurrence: Occurrence, *, rerun: bool) -> bool:
         last = self._last.get(occurrence)
@@ -342,6 +360,7 @@ class PlanBuilder:
             run.attempt = last.attempt + 1
             for name in KEPT_FIELDS:
                 setattr(run, name, getattr(last, name))
+        run.interval_start = run.interval_start or self._starts.get((task_id, at))
         if not last or (self.is_backfill and self._is_scheduled(occurrence)):
             run.trigger = Trigger.BACKFILL.value
         return run
@@ -349,7 +368,9 @@ class PlanBuilder:
     def _row(self, occurrence: Occurrence) -> RunRow:
         run = self._runs.get(occurrence) or self._new_run(occurrence)
         task = self.pipelines.tasks[run.task_id]
-        return RunRow(task, run.scheduled_for, run.trigger, attempt=run.attempt, key=run.key)
+        row = RunRow(task, run.scheduled_for, run.trigger, attempt=run.attempt, key=run.key)
+        row.is_manual, row.interval_start = run.is_manual, run.interval_start
+        return row
 
     def _inputs(self, occurrences: list[Occurrence]) -> list[list[Input]]:
         return self.pipelines.inputs([self._row(each) for each in occurrences], every=True)

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from django.db.models import QuerySet
+from django.utils.translation import gettext as _
 
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
@@ -13,7 +14,7 @@ from django_sched.models import Dependency, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.models.latest import for_the_task
 from django_sched.rules.states import Needs, State
-from django_sched.text.results import ResultNotStored
+from django_sched.text.results import Marker, ResultNotStored, marker_text
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ class RunDetails(NamedTuple):
         return Task.objects.get(pk=self.task_id)
 
     def interval(self) -> tuple[datetime | None, datetime]:
+        if start := Run.objects.filter(pk=self.run_id).values_list("interval_start", flat=True).first():
+            return start, self.scheduled_for
         return Pipelines(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
 
     def last_success(self) -> datetime | None:
@@ -53,16 +56,24 @@ class RunDetails(NamedTuple):
     def prerequisites(self) -> dict[str, Ending | None]:
         """By task name. None for a prerequisite that has no run for this one."""
         edges = Dependency.objects.filter(task=self.task_id).order_by("pk")
-        needs = dict(edges.values_list("prerequisite__name", "needs"))
-        runs = defaultdict(list)
-        for run in self._inputs(Run.objects.select_related("task").defer("output", "args", "kwargs", "used")):
+        used, runs = self._used(), defaultdict(list)
+        found = _runs(used, Run.objects.select_related("task").defer("output", "args", "kwargs", "used"))
+        for run in found:
             runs[run.task.name].append(run)
-        return {name: _ending(runs[name], needs.get(name) == Needs.ALL) for name in [*needs, *runs]}
+        # A list from which runs were pruned would have its results in the wrong places.
+        is_whole = used is not None and len(found) == len(used)
+        needs = dict(edges.values_list("prerequisite__name", "needs"))
+        endings: dict[str, Ending | None] = {}
+        for name in [*needs, *runs]:
+            needs_all = needs.get(name) == Needs.ALL
+            is_known = is_whole if needs_all else bool(runs[name])
+            endings[name] = _ending(runs[name], needs_all) if is_known else None
+        return endings
 
     def input_traces(self, limit: int) -> list[str]:
         """The `traceparent` of each prerequisite's run. For a fan-out, those of its parts."""
         traces: list[str] = []
-        for run in self._inputs(Run.objects.only("task", "scheduled_for", "key", "parts", "trace")):
+        for run in _runs(self._used(), Run.objects.only("task", "scheduled_for", "key", "parts", "trace")):
             if run.parts:
                 traces += run.part_runs().exclude(trace="").values_list("trace", flat=True)[:limit]
             elif run.trace:
@@ -71,17 +82,20 @@ class RunDetails(NamedTuple):
                 break
         return traces[:limit]
 
-    def _inputs(self, runs: QuerySet[Run]) -> list[Run]:
-        """The runs that this one used, oldest first."""
-        used = Run.objects.filter(pk=self.run_id).values_list("used", flat=True).first() or []
-        found = [run for batch in batched(used, 500) for run in runs.filter(pk__in=batch)]
-        return sorted(found, key=lambda run: (run.scheduled_for, run.pk))
+    def _used(self) -> list[int] | None:
+        """The ids of this run's inputs, oldest first. A skipped stretch is there for each occurrence."""
+        return Run.objects.filter(pk=self.run_id).values_list("used", flat=True).first()
 
 
-def _ending(runs: list[Run], needs_all: bool) -> Ending | None:
+def _runs(ids: list[int] | None, runs: QuerySet[Run]) -> list[Run]:
+    found = {run.pk: run for batch in batched(ids or [], 500) for run in runs.filter(pk__in=batch)}
+    return [found[pk] for pk in ids or [] if pk in found]
+
+
+def _ending(runs: list[Run], needs_all: bool) -> Ending:
     """Several runs count as one that ended as the first to fail did, or else as the first not to complete."""
     if not runs:
-        return None
+        return State.COMPLETED.value, "", [], ""
     worst = min(runs, key=lambda run: (run.state != State.FAILED, run.state == State.COMPLETED))
     try:
         result = [_result(run) for run in runs] if needs_all else _result(runs[-1])
@@ -91,4 +105,9 @@ def _ending(runs: list[Run], needs_all: bool) -> Ending | None:
 
 
 def _result(run: Run) -> Any:
-    return run.result if run.parts is None else [part.result for part in run.part_runs().only("result")]
+    if run.parts is None:
+        return run.result
+    results = [part.result for part in run.part_runs().only("result")]
+    if len(results) < run.parts and run.state == State.COMPLETED:
+        raise ResultNotStored(run.pk, Marker(marker_text(_("some of its parts have been deleted"))))
+    return results

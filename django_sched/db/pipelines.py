@@ -2,22 +2,25 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
 from django_sched import limits
 from django_sched.db import Store
-from django_sched.db.rows import Edge, RunRow, RunSummary, TaskRow
+from django_sched.db.rows import Edge, RunRow, TaskRow
+from django_sched.db.runs import ANY_RUN, PLAIN_RUN, SCHEDULED_RUN
 from django_sched.db.tasks import Move
 from django_sched.rules import pairing, timing
+from django_sched.rules.history import History, RunSummary
 from django_sched.rules.pairing import Timeline
-from django_sched.rules.states import UNFINISHED, Needs, OnFailure, Reason, State, Trigger
-from django_sched.rules.timing import INSTANT
+from django_sched.rules.states import Needs, OnFailure, Reason, Trigger
+from django_sched.rules.timing import CLOCK_TOLERANCE, INSTANT
 
 NEVER_RAN = (Reason.OVERLAP, Reason.MISSED, Reason.DISABLED)
+
+Span = tuple[datetime, datetime]
 
 
 class Input(NamedTuple):
@@ -35,13 +38,29 @@ class Input(NamedTuple):
     """Whether that is because the scheduler has not got to it yet."""
     too_many: bool = False
     """Whether the edge needs more runs than the limit."""
+    is_empty: bool = False
+    """Whether the edge needs all the runs of a period in which the prerequisite has no occurrence."""
 
 
-class Periods(NamedTuple):
-    """The times of the prerequisite's occurrences that belong with a run, and that of the one after them."""
+class Stored:
+    """A task's runs in some period, with the nearest on each side, and its occurrences if it has any."""
 
-    starts: list[datetime]
-    end: datetime | None
+    def __init__(self, runs: list[RunSummary], history: History | None) -> None:
+        self.history = history
+        self.runs = {run.scheduled_for: run for run in runs}
+        """The last attempt at each time, oldest first."""
+        self._times = list(self.runs)
+        self._stretches = [run for run in runs if run.covers_until]
+
+    def at(self, at: datetime) -> RunSummary | None:
+        """The run for this time, or the skipped stretch that holds it."""
+        holding = (run for run in self._stretches if run.scheduled_for <= at <= (run.covers_until or at))
+        return self.runs.get(at) or next(holding, None)
+
+    def between(self, after: datetime | None, until: datetime | None) -> list[RunSummary]:
+        first = bisect_right(self._times, after) if after else 0
+        last = bisect_right(self._times, until) if until else None
+        return [self.runs[at] for at in self._times[first:last]]
 
 
 class Pipelines:
@@ -66,7 +85,8 @@ class Pipelines:
         self._read_tasks = read_tasks or (lambda ids: store.tasks.read(ids).values())
         self._unlimited: dict[int, Timeline] = {}
         self._timelines: dict[int, Timeline | None] = {}
-        self._is_manual_time = cache(store.runs.is_manual_time)
+        self._leaders: dict[int, int] = {}
+        """For a follower with one pacemaker, the task at the head of its chain."""
 
     # The graph.
 
@@ -74,6 +94,10 @@ class Pipelines:
         """Keep up with cursors that have been moved since they were read."""
         for task, position in moves if self.tasks else ():
             if task.id in self.tasks:
+                known = self.tasks[task.id].position
+                if task.is_after and known:  # one step can move it twice: for an edit, and for its pacemaker
+                    last_at = max(filter(None, [known.last_at, position.last_at]), default=None)
+                    position = position._replace(last_at=last_at)
                 self.tasks[task.id] = self.tasks[task.id].at(position)
 
     def load_tasks(self, task_ids: Iterable[int]) -> None:
@@ -136,17 +160,42 @@ class Pipelines:
         elif inputs and all(inputs):
             timeline = pairing.of_follower(filter(None, inputs))
             unlimited = pairing.of_follower(self._unlimited[pk] for pk in self.pacemakers(task.id))
+            if len(inputs) == 1:
+                [pacemaker] = self.pacemakers(task.id)
+                self._leaders[task.id] = self._leaders.get(pacemaker, pacemaker)
         else:
             return None
         self._unlimited[task.id] = unlimited
         return pairing.limited(timeline, task.timing.starts_at, task.timing.ends_at)
 
-    def interval(self, task_id: int, at: datetime) -> tuple[datetime | None, datetime]:
-        """The period that a run at this time stands for, from the task's previous fire time if it has one."""
-        self.load_prerequisites([task_id])
-        return self._unlimited[task_id].previous(at) if self.timeline(task_id) else None, at
+    def previous_fire_time(self, task_id: int, at: datetime) -> datetime | None:
+        """By the schedules as they are now, and whatever the task's start and end dates."""
+        return self._unlimited[task_id].previous(at) if self.timeline(task_id) else None
 
     # Runs.
+
+    def history(self, task_id: int, start: datetime, end: datetime) -> History | None:
+        """The task's occurrences in this period. None if it has no fire times."""
+        return self.histories({task_id: (start, end)})[task_id]
+
+    def histories(self, spans: Mapping[int, Span]) -> dict[int, History | None]:
+        self.load_prerequisites(spans)
+        timed = {pk: (start - INSTANT, end) for pk, (start, end) in spans.items() if self.timeline(pk)}
+        return dict.fromkeys(spans) | {pk: stored.history for pk, stored in self._read(timed).items()}
+
+    def interval_starts(self, times: Iterable[tuple[int, datetime]]) -> dict[tuple[int, datetime], datetime]:
+        """For each task and time, the task's previous occurrence, if it has one."""
+        times, starts = list(times), {}
+        histories = self.histories(_spans((task_id, at, at) for task_id, at in times))
+        for task_id, at in times:
+            history = histories[task_id]
+            if history and (start := history.previous(at) or self.previous_fire_time(task_id, at)):
+                starts[task_id, at] = start
+        return starts
+
+    def interval(self, task_id: int, at: datetime) -> tuple[datetime | None, datetime]:
+        """The period that a run at this time stands for, unless it has one stored."""
+        return self.interval_starts([(task_id, at)]).get((task_id, at)), at
 
     def inputs(self, runs: Sequence[RunRow], *, every: bool = False) -> list[list[Input]]:
         """For each run, which runs of its prerequisites count. The runs need not be stored.
@@ -166,35 +215,34 @@ class Pipelines:
                     found[run].append(Input(edge, self.tasks.get(other.task_id), other.scheduled_for, other))
                 else:
                     wanted.append((run, edge))
-        periods = self._periods(wanted)
-        stored = self._read_periods(wanted, periods)
-        for (run, edge), (starts, end) in zip(wanted, periods, strict=True):
-            if not starts:
-                found[run].append(self._absent(run, edge, None))
-            elif len(starts) > limits.INPUTS:
-                found[run].append(Input(edge, self.tasks.get(edge.prerequisite_id), too_many=True))
-            else:
-                for each in self._inputs(run, edge, starts, stored[edge.prerequisite_id, starts[0], end]):
-                    found[run].append(self._earlier_failure(run, each) or each)
+        starts = self._starts({run for run, edge in wanted if _looks_back(edge)})
+        for is_extra in (False, True):
+            alike = [
+                (run, edge, starts[run] if _looks_back(edge) else None)
+                for run, edge in wanted
+                if _is_extra(run) == is_extra
+            ]
+            spans = _spans(
+                (edge.prerequisite_id, since or run.scheduled_for, run.scheduled_for)
+                for run, edge, since in alike
+            )
+            stored = self._read(spans, with_manual=is_extra)
+            for run, edge, since in alike:
+                for each in self._inputs(run, edge, since, stored[edge.prerequisite_id]):
+                    found[run].append(each)
                     if not (each.run or every or edge.on_failure == OnFailure.ONLY):
                         break
         return list(found.values())
 
-    def _earlier_failure(self, run: RunRow, each: Input) -> Input | None:
-        """For a handler that is slower than its prerequisite, the latest failure since its previous run."""
-        if each.edge.on_failure != OnFailure.ONLY or each.edge.needs != Needs.LATEST:
-            return None
-        pk, timeline = each.edge.prerequisite_id, self.timeline(each.edge.prerequisite_id)
-        if not (timeline and each.at) or self._is_extra(run) or (each.run and each.run.may_fail):
-            return None
-        since, previous = self.interval(run.task.id, run.scheduled_for)[0], timeline.previous(each.at)
-        if not (since and previous and previous > since):
-            return None
-        last_attempts = {
-            other.scheduled_for: other for other in self.store.runs.between([pk], since + INSTANT, each.at)
-        }
-        failed = [other for other in last_attempts.values() if other.may_fail]
-        return Input(each.edge, each.task, failed[-1].scheduled_for, failed[-1]) if failed else None
+    def _starts(self, runs: set[RunRow]) -> dict[RunRow, datetime | None]:
+        """Where the period of each run begins. Without fire times, that is at its task's previous run."""
+        found = self.interval_starts((r.task.id, r.scheduled_for) for r in runs if not r.interval_start)
+        starts = {run: run.interval_start or found.get((run.task.id, run.scheduled_for)) for run in runs}
+        for run in runs:
+            if not (starts[run] or self.timeline(run.task.id)):
+                last = self.store.runs.latest_unskipped([run.task.id], run.scheduled_for - INSTANT)
+                starts[run] = last[run.task.id].scheduled_for if last else None
+        return starts
 
     def _is_done(self, edge: Edge) -> bool:
         return edge.prerequisite_id in self.tasks and self.tasks[edge.prerequisite_id].is_done
@@ -204,133 +252,100 @@ class Pipelines:
         others = [edge.prerequisite_id for edge in self.edges[run.task.id] if run.task.is_after]
         return self.store.runs.with_key(others, run.scheduled_for, run.key)
 
-    def _periods(self, wanted: list[tuple[RunRow, Edge]]) -> list[Periods]:
-        unscheduled = defaultdict(set)
-        for run, edge in wanted:
-            if not self.timeline(edge.prerequisite_id):
-                unscheduled[run.scheduled_for].add(edge.prerequisite_id)
-        latest = {at: self.store.runs.latest(ids, at) for at, ids in unscheduled.items()}
-        periods = []
-        for run, edge in wanted:
-            at, timeline = run.scheduled_for, self.timeline(edge.prerequisite_id)
-            starts = self._all_since_previous(run, edge) if edge.needs == Needs.ALL else []
-            if not starts and timeline:
-                starts = list(filter(None, [timeline.latest(at)]))
-            elif not starts and (last := latest[at].get(edge.prerequisite_id)):
-                starts = [last.scheduled_for]
-            periods.append(Periods(starts, timeline.next_after(starts[-1]) if timeline and starts else None))
-        return periods
-
-    def _all_since_previous(self, run: RunRow, edge: Edge) -> list[datetime]:
-        """The prerequisite's occurrences since the dependent's previous one."""
-        pk, runs = edge.prerequisite_id, self.store.runs
-        since, at = self.interval(run.task.id, run.scheduled_for)
-        if not self.timeline(run.task.id) and (last := runs.latest_unskipped([run.task.id], at - INSTANT)):
-            since = last[run.task.id].scheduled_for
-        if not since:
-            return []
-        if timeline := self.timeline(pk):
-            return list(islice(timeline.between(since, at), limits.INPUTS + 1))
-        stored = runs.between([pk], since + INSTANT, at + INSTANT)
-        return sorted({other.scheduled_for for other in stored if other.reason not in NEVER_RAN})
-
-    def _read_periods(
-        self, wanted: list[tuple[RunRow, Edge]], periods: list[Periods]
-    ) -> defaultdict[tuple[int, datetime, datetime | None], dict[datetime, RunSummary]]:
-        """The last attempt at each occurrence in these periods. Those of a burst take one query."""
-        by_range = defaultdict(set)
-        for (_run, edge), (starts, end) in zip(wanted, periods, strict=True):
-            if 0 < len(starts) <= limits.INPUTS:
-                by_range[starts[0], end].add(edge.prerequisite_id)
-        stored = defaultdict[tuple[int, datetime, datetime | None], dict[datetime, RunSummary]](dict)
-        for (start, end), task_ids in by_range.items():
-            for row in self.store.runs.between(task_ids, start, end):
-                stored[row.task_id, start, end][row.scheduled_for] = row
+    def _read(self, spans: Mapping[int, Span], *, with_manual: bool = False) -> dict[int, Stored]:
+        """Tasks with the same span share their queries, so a burst takes few."""
+        by_span, stored = defaultdict(set), {}
+        for task_id, span in spans.items():
+            by_span[span].add(task_id)
+        for span, task_ids in by_span.items():
+            leaders = {self._leaders[pk] for pk in task_ids if self.timeline(pk) and pk in self._leaders}
+            runs = self._read_span(task_ids | leaders, *span, with_manual=with_manual)
+            histories = {pk: self._history(pk, runs[pk], self.timeline(pk)) for pk in leaders}
+            for pk in task_ids:
+                timeline = self.timeline(pk)
+                if pk in self._leaders and (leader := histories[self._leaders[pk]]):
+                    own = self.tasks[pk].timing
+                    timeline = pairing.Limited(leader, own.starts_at, own.ends_at)
+                stored[pk] = Stored(runs[pk], self._history(pk, runs[pk], timeline))
         return stored
 
-    def _inputs(
-        self, run: RunRow, edge: Edge, starts: list[datetime], stored: dict[datetime, RunSummary]
-    ) -> Iterator[Input]:
-        in_period: list[list[RunSummary]] = [[] for _start in starts]
-        for at, other in stored.items():
-            in_period[bisect_right(starts, at) - 1].append(other)
-        last = None
-        for at, others in zip(starts, in_period, strict=True):
-            chosen = self._choose(run, edge, at, others)
-            if not chosen and last and last.covers_until and last.covers_until >= at:
-                chosen = last
-            each = (
-                Input(edge, self.tasks.get(edge.prerequisite_id), at, chosen)
-                if chosen
-                else self._absent(run, edge, at)
-            )
-            yield each
-            last = each.run
+    def _history(self, task_id: int, runs: list[RunSummary], timeline: Timeline | None) -> History | None:
+        if not timeline:
+            return None
+        task = self.tasks[task_id]
+        return History(timeline, runs, timing.reposition(task.position, task.timing, self.now)[0])
 
-    def _choose(
-        self, run: RunRow, edge: Edge, at: datetime, in_period: list[RunSummary]
-    ) -> RunSummary | None:
-        """The prerequisite's run at `at`, or another of the same period that takes its place."""
-        chosen = in_period[0] if in_period and in_period[0].scheduled_for == at else None
-        others = [other for other in in_period if other.scheduled_for > at and other.reason not in NEVER_RAN]
-        if not others:
-            return chosen
-        newest_first = [other for other in reversed(others) if other.scheduled_for <= run.scheduled_for]
-        if self._is_extra(run):  # a run that a person started takes the newest data
-            chosen = newest_first[0] if newest_first else chosen
-            if chosen and chosen.scheduled_for == run.scheduled_for:  # they are one occurrence
-                return chosen
-        elif not chosen:
-            chosen = next((other for other in newest_first if self._had_other_times(edge, other, at)), None)
-        if chosen and (chosen.state == State.COMPLETED or chosen.state in UNFINISHED):
-            return chosen
-        for other in reversed(others):
-            is_later = not chosen or other.scheduled_for > chosen.scheduled_for
-            # A wrong clock may have left a run far in the future, and nothing must wait for that.
-            is_ahead = timing.is_ahead(other.scheduled_for, self.now)
-            if is_later and not is_ahead and self._is_manual_time(other.scheduled_for):
-                return other
-        return chosen
+    def _read_span(
+        self, task_ids: set[int], start: datetime, end: datetime, *, with_manual: bool
+    ) -> defaultdict[int, list[RunSummary]]:
+        """Each task's runs in this period, with the nearest on each side, oldest first."""
+        store = self.store.runs
+        runs = set(store.between(task_ids, start, end + INSTANT))
+        runs = {run for run in runs if not (run.by_hand and run.reason == Reason.OVERLAP)}
+        if start == end:  # a run at that very instant answers every question
+            task_ids = task_ids - {run.task_id for run in runs if with_manual or not run.is_manual}
+        timed = {pk for pk in task_ids if self.timeline(pk)}
+        searches = {SCHEDULED_RUN: timed, PLAIN_RUN: timed if with_manual else (), ANY_RUN: task_ids - timed}
+        for which, ids in searches.items():
+            runs.update(store.latest(ids, start, which).values())
+            runs.update(store.first(ids, end, max(end, self.now) + CLOCK_TOLERANCE, which).values())
+        by_task = defaultdict(list)
+        for run in sorted(runs, key=lambda run: (run.scheduled_for, run.attempt)):
+            by_task[run.task_id].append(run)
+        return by_task
 
-    def _had_other_times(self, edge: Edge, other: RunSummary, at: datetime) -> bool:
-        """Whether this run is the one for `at`, made before the prerequisite's schedule was changed.
+    def _inputs(self, run: RunRow, edge: Edge, since: datetime | None, stored: Stored) -> list[Input]:
+        task = self.tasks.get(edge.prerequisite_id)
+        latest = self._latest(run, edge, stored)
+        if not (since and task and latest.at) or task.runs_once:
+            return [latest]
+        if edge.needs == Needs.LATEST:
+            return [self._latest_failure(run, latest, since, stored)]
+        if stored.history:
+            times = list(islice(stored.history.between(since, run.scheduled_for), limits.INPUTS + 1))
+            if (
+                latest.run
+                and latest.run.is_manual
+                and latest.at == run.scheduled_for
+                and latest.at not in times
+            ):
+                times.append(latest.at)
+        else:
+            others = stored.between(since, run.scheduled_for)
+            times = [other.scheduled_for for other in others if other.reason not in NEVER_RAN]
+        if not times or len(times) > limits.INPUTS:
+            return [Input(edge, task, too_many=bool(times), is_empty=not times)]
+        return [self._input_at(run, edge, at, stored) for at in times]
 
-        All the runs of a period cannot be matched in this way: some would count twice, or not at all.
-        """
-        timeline = self.timeline(edge.prerequisite_id)
-        if not timeline or edge.needs == Needs.ALL:
-            return False
-        previous = timeline.previous(at)
-        is_near = previous is not None and previous < other.scheduled_for
-        return is_near and not self._is_manual_time(other.scheduled_for)
+    def _latest(self, run: RunRow, edge: Edge, stored: Stored) -> Input:
+        at = stored.history.latest(run.scheduled_for) if stored.history else None
+        if _is_extra(run) or not stored.history:
+            others = [o for o in stored.between(at, run.scheduled_for) if _may_use(run, o, stored)]
+            at = others[-1].scheduled_for if others else at
+        return self._input_at(run, edge, at, stored)
 
-    def _absent(self, run: RunRow, edge: Edge, at: datetime | None) -> Input:
-        """The input for an edge whose prerequisite has no run at the right time."""
+    def _latest_failure(self, run: RunRow, latest: Input, since: datetime, stored: Stored) -> Input:
+        """For a handler that is slower than its prerequisite, the latest failure since its previous run."""
+        if _is_extra(run) or not stored.history:
+            return latest
+        failed = [o for o in stored.between(since, run.scheduled_for) if o.may_fail and not o.is_manual]
+        return Input(latest.edge, latest.task, failed[-1].scheduled_for, failed[-1]) if failed else latest
+
+    def _input_at(self, run: RunRow, edge: Edge, at: datetime | None, stored: Stored) -> Input:
         pk, task = edge.prerequisite_id, self.tasks.get(edge.prerequisite_id)
+        if at and (other := stored.at(at)):
+            return Input(edge, task, at, other)
         if self._is_behind(pk, at or run.scheduled_for):
             return Input(edge, task, at, may_come=True, is_late=True)
-        if before := self.store.runs.latest([pk], at or run.scheduled_for).get(pk):
-            is_covered = at and before.covers_until and before.covers_until >= at
-            counts = at and (is_covered or self._had_other_times(edge, before, at))
-            return Input(edge, task, at, before if counts else None)
-        if at and edge.needs == Needs.ALL:
-            return Input(edge, task, at)
-        # It has never run. A live dependent takes its first run, unless it would wait for that without limit.
         is_live = run.trigger not in (Trigger.BACKFILL, Trigger.CATCH_UP) and run.attempt == 1
-        if not is_live or (run.task.is_after and not edge.delay and not self._is_extra(run)):
+        has_limit = edge.delay or not run.task.is_after or _is_extra(run)
+        if not (is_live and has_limit) or (at and edge.needs == Needs.ALL):
             return Input(edge, task, at)
-        if first := self.store.runs.first([pk]).get(pk):
-            return Input(edge, task, at, first if first.id > run.id > 0 else None)
+        # If it has never run, a live dependent takes its first run.
+        if first := next((o for o in stored.runs.values() if _may_use(run, o, stored)), None):
+            is_new = first.scheduled_for > run.scheduled_for and first.id > run.id > 0
+            return Input(edge, task, at, first if is_new else None)
         return Input(edge, task, at, may_come=True)
-
-    def _is_extra(self, run: RunRow) -> bool:
-        """Whether the run lies outside its task's timeline, as one does that a person started."""
-        if run.trigger in (Trigger.MANUAL, Trigger.ONE_OFF):
-            return True
-        if not run.task.is_after:
-            return False
-        timeline = self.timeline(run.task.id)
-        return not (timeline and timeline.includes(run.scheduled_for))
 
     def _is_behind(self, task_id: int, at: datetime) -> bool:
         """Whether the scheduler has yet to make this task's occurrences up to this time."""
@@ -346,3 +361,27 @@ class Pipelines:
                     return True
             level = {edge.prerequisite_id for task in tasks if task.is_after for edge in self.edges[task.id]}
         return False
+
+
+def _is_extra(run: RunRow) -> bool:
+    return run.is_manual or bool(run.key)
+
+
+def _looks_back(edge: Edge) -> bool:
+    return edge.needs == Needs.ALL or edge.on_failure == OnFailure.ONLY
+
+
+def _may_use(run: RunRow, other: RunSummary, stored: Stored) -> bool:
+    """A scheduled run uses only scheduled runs, unless the prerequisite has no schedule."""
+    if not (other.is_manual and stored.history):
+        return True
+    return _is_extra(run) and (other.scheduled_for == run.scheduled_for or not other.has_own_kwargs)
+
+
+def _spans(periods: Iterable[tuple[int, datetime, datetime]]) -> dict[int, Span]:
+    """For each task, the shortest span that holds all its periods."""
+    spans: dict[int, Span] = {}
+    for task_id, start, end in periods:
+        first, last = spans.get(task_id, (start, end))
+        spans[task_id] = min(first, start), max(last, end)
+    return spans

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from django_sched import schedules
 from django_sched.db.dialect import to_json
-from django_sched.rules.states import UNFINISHED, State, Trigger
+from django_sched.rules.states import State, Trigger
 from django_sched.rules.timing import Position, SkippedRange, Timing
 
 
@@ -60,24 +60,6 @@ class Edge(NamedTuple):
     delay: timedelta | None
     on_failure: str
     needs: str
-
-
-class RunSummary(NamedTuple):
-    """What a dependent needs to know of a prerequisite's run."""
-
-    id: int
-    task_id: int
-    scheduled_for: datetime
-    attempt: int
-    state: str
-    reason: str
-    by_hand: bool
-    covers_until: datetime | None
-
-    @property
-    def may_fail(self) -> bool:
-        """Whether it has failed, or still can."""
-        return self.state in (State.FAILED, *UNFINISHED)
 
 
 class Phase(Enum):

@@ -7,9 +7,10 @@ from typing import Any
 
 from django_sched.db.batch import WriteBatch
 from django_sched.db.dialect import Update, Values, duration, instant
-from django_sched.db.rows import NO_NOTE, Ending, Note, RunRow, RunSummary, TaskRow
+from django_sched.db.rows import NO_NOTE, Ending, Note, RunRow, TaskRow
 from django_sched.db.sql import Sql
 from django_sched.models import Run
+from django_sched.rules.history import RunSummary
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
 
 # These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
@@ -36,7 +37,7 @@ SNOOZE = Update(
     RUNNING_HERE,
 )
 FAN_OUT = Update("fan_out", Run, ("id", "used", "parts"), "waiting_for = 'parts'", PENDING)
-ADMIT = Update("admit", Run, ("id", "due_at", "interval_start"), where=PENDING)
+ADMIT = Update("admit", Run, ("id", "due_at"), where=PENDING)
 NOTE = Update("note", Run, ("id", "used", *Note._fields), where=PENDING)
 OUTCOME = (
     "id",
@@ -77,7 +78,12 @@ SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigge
     is_manual, UTC(interval_start) AS interval_start,
     waiting_for, UTC(waiting_until) AS waiting_until, cause_task_id, cause_run_id FROM {run}"""
 SELECT_SUMMARY = """SELECT r.id, r.task_id, UTC(r.scheduled_for) AS scheduled_for, r.attempt, r.state,
-    r.reason, r.by_hand, UTC(r.covers_until) AS covers_until FROM {run} r"""
+    r.reason, r.by_hand, UTC(r.covers_until) AS covers_until, UTC(r.interval_start) AS interval_start,
+    r.is_manual, r.own_kwargs IS NOT NULL AS has_own_kwargs FROM {run} r"""
+# Which runs a search of history counts. A manual run that was turned away is never one of them.
+ANY_RUN = "NOT (x.by_hand AND x.reason = 'overlap')"
+PLAIN_RUN = f"{ANY_RUN} AND x.own_kwargs IS NULL"
+SCHEDULED_RUN = "NOT x.is_manual"
 NEWEST_FIRST = "x.scheduled_for DESC, x.attempt DESC"
 
 
@@ -171,11 +177,6 @@ class RunStore:
         )
         return [_summary(row) for row in rows]
 
-    def is_manual_time(self, at: datetime) -> bool:
-        """Whether a person started a run at this instant. The runs that followed it have its time too."""
-        statement = """SELECT id FROM {run} WHERE scheduled_for = %s AND "trigger" = %s LIMIT 1"""
-        return bool(self.sql.column(statement, [at, Trigger.MANUAL.value]))
-
     def with_key(self, task_ids: Iterable[int], at: datetime, key: str) -> dict[int, RunSummary]:
         """Each task's last attempt at the run with this time and key."""
         rows = self.sql.select(
@@ -197,23 +198,20 @@ class RunStore:
             row for row in rows if row.key == (step.key if row.part is None else f"{step.key}[{row.part}]")
         ]
 
-    def source_of(self, step: RunRow) -> tuple[int, Any] | None:
-        """The id and the result of the run that this step fans out over."""
+    def source_of(self, step: RunRow) -> Run | None:
+        """The run that this step fans out over."""
         runs = Run.objects.filter(task=step.task.source or 0).only(
             "task", "scheduled_for", "key", "parts", "result"
         )
         if step.used:
-            source = runs.filter(pk__in=json.loads(step.used)).first()
-        else:  # it was started without its prerequisites
-            source = runs.filter(key="", state=State.COMPLETED).order_by("-scheduled_for", "-attempt").first()
-        if source and source.parts is not None:
-            return source.pk, list(source.part_runs().values_list("result", flat=True))
-        return (source.pk, source.result) if source else None
+            return runs.filter(pk__in=json.loads(step.used)).first()
+        # It was started without its prerequisites. A run with arguments of its own is the last resort.
+        completed = runs.filter(key="", state=State.COMPLETED).order_by("-scheduled_for", "-attempt")
+        return completed.filter(own_kwargs__isnull=True).first() or completed.first()
 
-    def latest(self, task_ids: Iterable[int], until: datetime) -> dict[int, RunSummary]:
-        """Each task's latest occurrence by this time. A manual run that was turned away is none."""
-        where = """x.scheduled_for <= %s AND NOT (x.reason = 'overlap' AND x."trigger" = 'manual')"""
-        return self._one_each(task_ids, where, NEWEST_FIRST, until)
+    def latest(self, task_ids: Iterable[int], until: datetime, which: str = ANY_RUN) -> dict[int, RunSummary]:
+        """Each task's latest run by this time."""
+        return self._one_each(task_ids, f"x.scheduled_for <= %s AND {which}", NEWEST_FIRST, until)
 
     def latest_unskipped(self, task_ids: Iterable[int], until: datetime) -> dict[int, RunSummary]:
         """Each task's latest occurrence that was passed on to its followers."""
@@ -221,10 +219,15 @@ class RunStore:
         return self._one_each(task_ids, where, NEWEST_FIRST, until)
 
     def latest_success(self, task_ids: Iterable[int]) -> dict[int, RunSummary]:
-        return self._one_each(task_ids, "x.reason = '' AND x.finished_at IS NOT NULL", NEWEST_FIRST)
+        where = f"x.reason = '' AND x.finished_at IS NOT NULL AND {PLAIN_RUN}"
+        return self._one_each(task_ids, where, NEWEST_FIRST)
 
-    def first(self, task_ids: Iterable[int]) -> dict[int, RunSummary]:
-        return self._one_each(task_ids, "TRUE", "x.scheduled_for, x.attempt DESC")
+    def first(
+        self, task_ids: Iterable[int], after: datetime, until: datetime, which: str
+    ) -> dict[int, RunSummary]:
+        """Each task's first run in this period."""
+        where = f"x.scheduled_for > %s AND x.scheduled_for <= %s AND {which}"
+        return self._one_each(task_ids, where, "x.scheduled_for, x.attempt DESC", after, until)
 
     def _one_each(
         self, task_ids: Iterable[int], where: str, order: str, *params: Any
@@ -254,7 +257,7 @@ class RunStore:
             run.id = run_id or 0
 
     def admit(self, batch: WriteBatch, runs: list[RunRow]) -> None:
-        batch.update(ADMIT, [(run.id, run.due_at, run.interval_start) for run in runs])
+        batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
 
     def note(self, runs: list[RunRow]) -> None:
         self.sql.update(NOTE, [(run.id, run.used, *run.note) for run in runs])
@@ -357,5 +360,16 @@ def _run_row(row: Any, task: TaskRow) -> RunRow:
 
 
 def _summary(row: Any) -> RunSummary:
-    at, covers_until = instant(row.scheduled_for), instant(row.covers_until)
-    return RunSummary(row.id, row.task_id, at, row.attempt, row.state, row.reason, row.by_hand, covers_until)
+    return RunSummary(
+        row.id,
+        row.task_id,
+        instant(row.scheduled_for),
+        row.attempt,
+        row.state,
+        row.reason,
+        bool(row.by_hand),
+        instant(row.covers_until),
+        instant(row.interval_start),
+        bool(row.is_manual),
+        bool(row.has_own_kwargs),
+    )

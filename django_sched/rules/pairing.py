@@ -59,6 +59,11 @@ def limited(timeline: Timeline, starts_at: datetime | None, ends_at: datetime | 
     return _limited(timeline, starts_at, ends_at) if starts_at or ends_at else timeline
 
 
+@lru_cache(maxsize=4_096)  # the tasks of a burst ask the same
+def previous_fire_time(schedule: Schedule, at: datetime) -> datetime | None:
+    return schedule.latest_at_or_before(at - INSTANT, anchor=at)
+
+
 class _Scheduled(Timeline):
     def __init__(self, schedule: Schedule, anchor: datetime) -> None:
         self.schedule, self.anchor, self.zone = schedule, anchor, schedule.zone
@@ -72,7 +77,7 @@ class _Scheduled(Timeline):
         return self.schedule.next_after(at)
 
 
-class _Limited(Timeline):
+class Limited(Timeline):
     def __init__(self, timeline: Timeline, starts_at: datetime | None, ends_at: datetime | None) -> None:
         self.timeline, self.starts_at, self.ends_at, self.zone = timeline, starts_at, ends_at, timeline.zone
 
@@ -170,5 +175,5 @@ class _Joined(Timeline):
 
 # Equal timelines are one object, so that a diamond, or a join of tasks with one schedule, is no join at all.
 _scheduled = lru_cache(maxsize=4_096)(_Scheduled)
-_limited = lru_cache(maxsize=4_096)(_Limited)
+_limited = lru_cache(maxsize=4_096)(Limited)
 _joined = lru_cache(maxsize=256)(_Joined)

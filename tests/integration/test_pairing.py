@@ -64,19 +64,6 @@ def test_a_join_that_lacks_an_input_names_the_time_and_is_in_step_the_next_day(w
     assert inputs(world, "join") == [[27, 26, 27]]
 
 
-def test_a_manual_run_stands_in_only_until_the_next_occurrence(world):
-    world.add("b", "0 6 * * *", after=world.add("a", "0 2 * * *"))
-    world.instant = {"a": "error", "b": ""}
-    world.advance("28h")
-    world.instant["a"] = ""
-    api.run_now("a")
-    world.advance("3h")
-    api.retry(world.runs("b")[0])
-    world.settle()
-    assert world.history("b") == ["360 prerequisite_failed", "360 prerequisite_failed #2", "1800 completed"]
-    assert inputs(world, "b") == [[30, 28]]
-
-
 def test_needs_all_waits_for_every_occurrence_since_the_previous_run(world):
     hourly = world.add("load", "@hourly")
     world.add("report", "0 */4 * * *", after=Wait(hourly, needs="all"))

@@ -110,7 +110,7 @@ def test_a_later_catch_up_does_not_stand_in_for_a_missed_occurrence(world, hour,
     )
 
 
-def test_a_manual_run_stands_in_for_a_failure_that_it_followed(world):
+def test_a_manual_run_does_not_mend_a_failure_that_it_followed(world):
     world.add("b", "@hourly", after=world.add("a", "@hourly"))
     world.advance("61m")
     world.finish("a", "error")
@@ -118,7 +118,7 @@ def test_a_manual_run_stands_in_for_a_failure_that_it_followed(world):
     api.retry(world.runs("b")[0])
     world.instant["a"] = ""
     world.settle()
-    assert world.history("b") == ["60 wait_timeout", "60 running #2"]
+    assert world.history("b") == ["60 wait_timeout", "60 prerequisite_failed #2"]
 
 
 def test_pairs_hold_across_batches(world, monkeypatch):
@@ -278,7 +278,7 @@ def test_a_follower_has_its_roots_interval_on_the_first_day(world):
     assert Pipelines(Store(), START).interval(follower.pk, first) == (first - day, first)
 
 
-def test_a_run_that_a_wrong_clock_left_in_the_future_is_no_stand_in(world):
+def test_a_run_that_a_wrong_clock_left_in_the_future_is_no_input(world):
     world.add("b", "@after", after=(a := world.add("a", "@manual")))
     ahead = START + timedelta(days=30)
     Run.objects.create(task=a, scheduled_for=ahead, due_at=ahead)

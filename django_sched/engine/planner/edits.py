@@ -84,11 +84,11 @@ class Edits:
     def _move(
         self, task: TaskRow, position: Position, skipped: SkippedRange | None, new: Occurrences
     ) -> TaskRow:
+        if skipped:
+            new.add_skipped(task, skipped)
         if position != task.position:
             new.decisions.moves.append(Move(task, position))
             task = task.at(position)
-        if skipped:
-            new.add_skipped(task, skipped)
         self.timetable.put(task)
         self.queue.update(task, new.now)
         return task

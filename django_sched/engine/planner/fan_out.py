@@ -11,8 +11,14 @@ from django_sched.db import Store
 from django_sched.db.dialect import to_json
 from django_sched.db.rows import Ending, Note, RunRow
 from django_sched.engine.decisions import Decisions
+from django_sched.models import Run
 from django_sched.rules.states import UNFINISHED, Reason, State
+from django_sched.text.results import ResultNotStored
 from django_sched.text.user_input import quoted
+
+
+class BadList(Exception):
+    """Says why a step gets no items."""
 
 
 def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> None:
@@ -22,14 +28,17 @@ def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> 
         if ending := _gather(step, [parts.get(number) for number in range(step.parts)]):
             decisions.endings.append(ending)
         return
-    source_id, items = store.runs.source_of(step) or (None, [])
-    if error := _why_unusable(items) if source_id else _("Its source has no completed run."):
-        cause = Note(cause_task_id=step.task.source, cause_run_id=source_id)
-        decisions.endings.append(Ending(step, State.FAILED, Reason.BAD_LIST, error, cause))
+    source = store.runs.source_of(step)
+    try:
+        items = _items(source)
+    except (BadList, ResultNotStored) as error:
+        cause = Note(cause_task_id=step.task.source, cause_run_id=source.pk if source else None)
+        decisions.endings.append(Ending(step, State.FAILED, Reason.BAD_LIST, str(error), cause))
         return
+    assert source
     earlier = [row for row in attempts if row.part is None and row.attempt < step.attempt]
     is_rerun = step.repeats_parts or (bool(earlier) and earlier[-1].state == State.COMPLETED)
-    step.parts, step.used = len(items), step.used or to_json([source_id])
+    step.parts, step.used = len(items), step.used or to_json([source.pk])
     decisions.fanned_out.append(step)
     inputs = set(json.loads(step.used))
     for number, item in enumerate(items):
@@ -38,13 +47,22 @@ def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> 
             decisions.new.append(_part(step, number, item, last.attempt + 1 if last else 1, now))
 
 
-def _why_unusable(items: Any) -> str:
+def _items(source: Run | None) -> list[Any]:
+    """The source's list. If it fans out too, that is the results of its parts, but for those that skipped."""
+    if not source:
+        raise BadList(_("Its source has no completed run."))
+    if source.parts is None:
+        items = source.result
+    elif len(parts := source.part_runs().only("state", "result")) == source.parts:
+        items = [part.result for part in parts if part.state == State.COMPLETED]
+    else:
+        raise BadList(_("Some of its source's parts have been deleted."))
     if not isinstance(items, list):
-        return _("Its source returned %s, which is not a list.") % quoted(to_json(items).strip('"'))
+        raise BadList(_("Its source returned %s, which is not a list.") % quoted(to_json(items).strip('"')))
     if len(items) > limits.PARTS:
         text = _("Its source returned %(count)d items, and the limit is %(limit)d.")
-        return text % {"count": len(items), "limit": limits.PARTS}
-    return ""
+        raise BadList(text % {"count": len(items), "limit": limits.PARTS})
+    return items
 
 
 def _must_repeat(part: Any, inputs: set[int], *, is_rerun: bool) -> bool:

@@ -10,11 +10,15 @@ from django.utils.translation import ngettext
 from django_sched import limits
 from django_sched.db.pipelines import NEVER_RAN, Pipelines
 from django_sched.db.rows import Ending, RunRow, TaskRow
+from django_sched.db.runs import SCHEDULED_RUN
+from django_sched.db.tasks import Move
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import policies
 from django_sched.engine.planner.policies import Admission
 from django_sched.engine.planner.run_queue import RunQueue
+from django_sched.rules import pairing
+from django_sched.rules.history import RunSummary
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.rules.timing import INSTANT, SkippedRange
 
@@ -30,7 +34,13 @@ class Occurrences:
         self._unstored = defaultdict[int, list[RunRow]](list)
         """The runs of each task that this step has let in."""
         self._followed: set[tuple[int, datetime, str]] = set()
-        self._newest: dict[int, datetime] = {}
+        self._newest: dict[int, RunSummary] = {}
+        self._reached: dict[int, datetime] = {}
+        """For each task, the last occurrence that this step has accounted for."""
+        self._stored_until: dict[int, datetime] = {}
+        """For some tasks, where the interval of their latest stored run ends."""
+        self._moves: dict[int, int] = {}
+        """For each follower, its place in `decisions.moves`."""
 
     @property
     def is_full(self) -> bool:
@@ -45,16 +55,28 @@ class Occurrences:
         return max(room // len(pipeline), 0 if unfinished else 1)
 
     def prepare(self, tasks: Iterable[TaskRow]) -> None:
-        """Read what is needed to make the followers of these tasks' runs."""
+        """Read what is needed to make these tasks' runs, and their followers."""
+        tasks = list(tasks)
         linked = {task.id: task for task in tasks if task.has_dependents or task.has_prerequisites}
         self.pipelines.tasks |= linked
         if followers := self.pipelines.load_followers(pk for pk in linked if linked[pk].has_dependents):
             self.isolation.read(followers, self.pipelines.load_prerequisites)
+        # Since an edit, a backfill may have gone further than the cursor knows.
+        if unsure := followers | {task.id for task in tasks if _is_first_since_edit(task, self.now)}:
+            runs = self.pipelines.store.runs
+            for run in self.isolation.read(
+                unsure, lambda ids: runs.latest(ids, self.now, SCHEDULED_RUN).values()
+            ):
+                self._stored_until[run.task_id] = run.covers_until or run.scheduled_for
 
     def add(self, task: TaskRow, at: datetime, trigger: str) -> None:
         run = RunRow(task, at, trigger, policies.due_at(task.id, task.jitter, at))
+        run.interval_start = self._interval_start(task, at)
+        self._reached[task.id] = at
         self.decisions.new.append(run)
-        if self._let_in(run) and task.has_dependents:
+        if not self._let_in(run):
+            self._pass_over(task, at, at)
+        elif task.has_dependents:
             self._follow(run)
 
     def add_skipped(self, task: TaskRow, skipped: SkippedRange) -> None:
@@ -72,6 +94,11 @@ class Occurrences:
             )
         self.decisions.new.append(run := RunRow(task, skipped.first, skipped=skipped))
         self.decisions.endings.append(Ending(run, State.SKIPPED, skipped.reason, error % skipped.size))
+        run.interval_start = self._interval_start(task, skipped.first)
+        self._reached[task.id] = skipped.last
+        if task.has_dependents:
+            self.prepare([task])
+            self._pass_over(task, skipped.first, skipped.last)
 
     def expect(self, stored: Iterable[RunRow]) -> None:
         """Make no follower twice of these runs, which a person started together with their prerequisites."""
@@ -97,13 +124,60 @@ class Occurrences:
             task.timing.restarted_at, last.scheduled_for + INSTANT if last else task.timing.restarted_at
         )
         for other in runs.between(self.pipelines.pacemakers(task.id), since, self.now)[-limits.CATCH_UP :]:
-            origin = self.pipelines.tasks.get(other.task_id)
-            if origin and other.reason not in NEVER_RAN and len(self.decisions.new) < limits.UNFINISHED_RUNS:
-                cause = RunRow(
-                    origin, other.scheduled_for, Trigger.MANUAL if other.by_hand else Trigger.AFTER
-                )
+            origin, at = self.pipelines.tasks.get(other.task_id), other.scheduled_for
+            if not origin or len(self.decisions.new) >= limits.UNFINISHED_RUNS:
+                continue
+            if other.reason not in NEVER_RAN:
+                cause = RunRow(origin, at, is_manual=other.is_manual, interval_start=other.interval_start)
+                cause.own_kwargs = "{}" if other.has_own_kwargs else None
                 if run := self._follower(task, cause, Trigger.CATCH_UP):
                     self._follow(run)
+            elif not other.is_manual:
+                self._pass_over(origin, at, other.covers_until or at)
+
+    def _interval_start(self, task: TaskRow, at: datetime, cause: RunRow | None = None) -> datetime | None:
+        """The end of the task's previous occurrence. For its first, the fire time before that."""
+        earlier = [self._reached.get(task.id), task.position and task.position.last_at]
+        if not (start := max((time for time in earlier if time and time < at), default=None)):
+            if not cause:
+                start = pairing.previous_fire_time((task.position or task).timing.parse(), at)
+            elif len(self.pipelines.pacemakers(task.id)) == 1:
+                start = cause.interval_start
+            else:
+                start = self.pipelines.previous_fire_time(task.id, at)
+        stored = self._stored_until.get(task.id)
+        return stored if start and stored and start < stored < at else start
+
+    def _pass_over(self, task: TaskRow, first: datetime, last: datetime) -> None:
+        """These occurrences give the followers no runs, so their next intervals start after them."""
+        causes = deque([(task.id, last)])
+        while causes:
+            cause_id, last = causes.popleft()
+            for follower in self._followers(cause_id):
+                pacemakers, until = self.pipelines.pacemakers(follower.id), last
+                if len(pacemakers) > 1:
+                    timeline = self.pipelines.timeline(follower.id)
+                    until = (timeline and timeline.latest(last)) or first - INSTANT
+                if cause_id in pacemakers and until >= first and self._reach(follower, until):
+                    causes.append((follower.id, until))
+
+    def _reach(self, follower: TaskRow, at: datetime) -> bool:
+        """Move a follower's cursor on to this occurrence. Returns False if it was there already."""
+        position = follower.position
+        if at <= (self._reached.get(follower.id) or (position and position.last_at) or at - INSTANT):
+            return False
+        self._reached[follower.id] = at
+        if position:
+            moves, move = self.decisions.moves, Move(follower, position._replace(next_at=None, last_at=at))
+            index = self._moves.setdefault(follower.id, len(moves))
+            moves[index : index + 1] = [move]
+        return True
+
+    def _followers(self, task_id: int) -> list[TaskRow]:
+        """The `@after` tasks directly behind this one, but for those that are set aside."""
+        known = [pk for pk in self.pipelines.followers.get(task_id, ()) if pk in self.pipelines.edges]
+        tasks = self.pipelines.tasks
+        return [tasks[pk] for pk in known if pk in tasks and pk not in self.isolation.set_aside]
 
     def _let_in(self, run: RunRow) -> bool:
         """Apply the overlap policy. Returns whether the run may go ahead."""
@@ -148,31 +222,43 @@ class Occurrences:
             cause = causes.popleft()
             self._followed.add((cause.task.id, cause.scheduled_for, cause.key))
             if not cause.key:
-                self._newest[cause.task.id] = cause.scheduled_for
-            for task_id in self.pipelines.followers.get(cause.task.id, ()):
-                task = self.pipelines.tasks.get(task_id)
-                if task and task_id in self.pipelines.edges and task_id not in self.isolation.set_aside:
-                    causes += filter(
-                        None, [self.isolation.compute(task_id, self._follower, task, cause, trigger)]
-                    )
+                self._newest[cause.task.id] = _summary(cause)
+            for task in self._followers(cause.task.id):
+                if run := self.isolation.compute(task.id, self._follower, task, cause, trigger):
+                    causes.append(run)
 
     def _follower(self, task: TaskRow, cause: RunRow, trigger: str) -> RunRow | None:
         """Give the task an occurrence if `cause` completes one. Returns it if others may follow it."""
         at = self._time_after(task, cause)
-        if not at or not task.timing.covers(at) or task.is_done or (task.id, at, cause.key) in self._followed:
-            return None
-        if not (task.timing.enabled or task.has_dependents):
+        if not at or (task.id, at, cause.key) in self._followed:
             return None
         self._followed.add((task.id, at, cause.key))
         run = RunRow(task, at, trigger, policies.due_at(task.id, task.jitter, at), key=cause.key)
-        run.is_manual = cause.is_manual
         run.own_kwargs = "{}" if cause.own_kwargs else None  # so that it too speaks only for itself
+        is_join = len(self.pipelines.pacemakers(task.id)) > 1
+        run.is_manual = cause.is_manual or (is_join and not (cause.key or self.pipelines.timeline(task.id)))
+        if run.is_manual or run.key:
+            return run if self._add_follower(run) else None
+        run.interval_start = self._interval_start(task, at, cause)
+        self._reach(task, at)
+        if self._add_follower(run):
+            return run
+        self._pass_over(task, at, at)
+        return None
+
+    def _add_follower(self, run: RunRow) -> bool:
+        """Add the run, if its task takes it. Returns whether others may follow it."""
+        task = run.task
+        if task.is_done or not task.timing.covers(run.scheduled_for):
+            return False
+        if not (task.timing.enabled or task.has_dependents):
+            return False
         self.decisions.new.append(run)
         if task.timing.enabled:
-            return run if self._let_in(run) else None
+            return self._let_in(run)
         # The tasks behind a paused step still get the occurrence, to run anyway or to say why not.
         self.decisions.endings.append(Ending(run, State.SKIPPED, Reason.DISABLED, _("The task was paused.")))
-        return run
+        return True
 
     def _time_after(self, task: TaskRow, cause: RunRow) -> datetime | None:
         """The time of the occurrence that `cause` gives to this `@after` task, if any."""
@@ -183,24 +269,38 @@ class Occurrences:
             return at
         if cause.key:
             return at if all((pk, at, cause.key) in self._followed for pk in pacemakers) else None
-        timeline, own = self.pipelines.timeline(task.id), self.pipelines.timeline(cause.task.id)
-        if timeline and own and own.includes(at):
+        timeline = self.pipelines.timeline(task.id)
+        if timeline and not cause.is_manual:
             return at if timeline.includes(at) else None
         # Apart from the schedules, a join runs when each prerequisite has a run that it has not seen.
         runs, until = self.pipelines.store.runs, max(at, self.now)
-        stored = self.isolation.read(pacemakers, lambda ids: runs.latest_unskipped(ids, until).items())
-        newest = {pk: run.scheduled_for for pk, run in stored} | {cause.task.id: at}
-        times = {
-            pk: max(filter(None, [newest.get(pk), self._newest.get(pk)]), default=None) for pk in pacemakers
+        known = self.isolation.read(pacemakers, lambda ids: runs.latest_unskipped(ids, until).values())
+        known += self.isolation.read([task.id], lambda ids: runs.latest(ids, until).values())
+        known = [run for run in known if run.task_id != cause.task.id]
+        known += [self._newest[pk] for pk in [*pacemakers, task.id] if pk in self._newest]
+        newest = {
+            run.task_id: run for run in sorted([*known, _summary(cause)], key=lambda run: run.scheduled_for)
         }
-        seen = [
-            run.scheduled_for
-            for run in self.isolation.read([task.id], lambda ids: runs.latest(ids, until).values())
-        ]
-        seen += filter(None, [self._newest.get(task.id)])
-        for pk, time in times.items():
-            if not time or any(time <= last for last in seen):
-                return None
-            if timeline and (other := self.pipelines.timeline(pk)) and other.includes(time):
-                return None
-        return max(filter(None, times.values()))
+        own, inputs = newest.pop(task.id, None), newest.values()
+        at = max(run.scheduled_for for run in inputs)
+        if len(inputs) < len(pacemakers) or any(
+            own and run.scheduled_for <= own.scheduled_for for run in inputs
+        ):
+            return None
+        are_manual = all(
+            run.is_manual and (run.scheduled_for == at or not run.has_own_kwargs) for run in inputs
+        )
+        return at if are_manual or not timeline else None
+
+
+def _summary(run: RunRow) -> RunSummary:
+    identity = run.id, run.task.id, run.scheduled_for, run.attempt
+    return RunSummary(*identity, run.state, is_manual=run.is_manual, has_own_kwargs=bool(run.own_kwargs))
+
+
+def _is_first_since_edit(task: TaskRow, now: datetime) -> bool:
+    """Whether the task is due, and has had no occurrence since it was made or its timing was changed."""
+    position = task.position
+    if not (position and position.fires_at and position.fires_at <= now):
+        return False
+    return not position.last_at or position.last_at <= task.timing.restarted_at

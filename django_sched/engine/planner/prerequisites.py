@@ -68,7 +68,7 @@ def _verdict(run: RunRow, each: Input) -> tuple[str, str, str] | None:
         return None if runs_anyway else (State.SKIPPED, Reason.PREREQUISITE_SKIPPED, _skipped())
     if why := _why_unusable(run, each):
         return State.FAILED, Reason.PREREQUISITE_MISSING, why
-    if other.state == State.COMPLETED if other else each.may_come:
+    if other.state == State.COMPLETED if other else each.may_come or each.is_empty:
         return None
     if each.too_many:
         text = _("It needs more than %d runs of %%(name)s, which is the limit.") % limits.INPUTS
