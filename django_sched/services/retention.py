@@ -62,7 +62,8 @@ def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
 
 def _latest_until(task_id: int, at: datetime) -> datetime:
     earlier = Run.objects.occurrences().filter(task=task_id, scheduled_for__lte=at).order_by("-scheduled_for")
-    return earlier.values_list("scheduled_for", flat=True).first() or at
+    times = earlier.values_list("scheduled_for", flat=True)
+    return times.filter(is_manual=False).first() or times.first() or at
 
 
 def _open_periods(task_ids: Collection[int], now: datetime) -> Iterator[tuple[int, datetime]]:

@@ -1,12 +1,17 @@
 """What a run stands for, and which inputs it gets. Times are in hours since the start."""
 
 from datetime import timedelta
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
+from django.apps import apps
+from django.db import connections
 
 from django_sched import api
 from django_sched.api import Wait
 from django_sched.models import Run
+from django_sched.models.database import alias
 from django_sched.runtime.context import CurrentRun
 from tests.world import START
 
@@ -109,6 +114,21 @@ def test_the_first_run_after_a_backfill_and_an_edit_starts_where_the_backfill_en
     add(world, "task", "@daily")
     world.advance("1d")
     assert intervals(world, "task") == [(0, 1), (1, 2), (2, 24)]
+
+
+def test_runs_from_before_intervals_were_stored_get_theirs_from_the_migrations(world, night):
+    world.advance("3d")
+    api.run_now("root")
+    world.settle()
+    before = intervals(world, "root")
+    Run.objects.update(interval_start=None, is_manual=False)
+    editor = SimpleNamespace(connection=connections[alias()])
+    import_module("django_sched.migrations.0004_store_origin_and_interval").mark_manual_runs(apps, editor)
+    import_module("django_sched.migrations.0009_fill_intervals").fill_intervals(apps, editor)
+    assert intervals(world, "root") == intervals(world, "follower") == before
+    add(world, "root", "@hourly")
+    assert intervals(world, "root")[1:] == intervals(world, "follower")[1:] == before[1:]
+    assert api.backfill("root", START + 2 * HOUR, world.now) == []
 
 
 def test_a_manual_run_keeps_its_interval_across_an_edit(world, night):

@@ -148,7 +148,7 @@ def test_later_days_and_backfilled_days_pair_as_in_an_undisturbed_run(graph, ste
         mended = pairs()
         assert [occurrence for occurrence in expected if mended[occurrence] is None] == []
 
-        # Until a rerun, a manual run may still stand in for a failed one.
+        # A run may have taken its prerequisite's first run, which only a rerun undoes.
         for root in "ab":
             api.backfill(root, BEGIN - len(graph) * DAY, END, upstream=True, rerun=True)
             world.settle()

@@ -1,0 +1,50 @@
+"""Gives old runs the start of their intervals, where the stored runs show it for certain.
+
+The others get theirs from the schedule, when it is read.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+from django.apps.registry import Apps
+from django.db import migrations
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+
+
+def fill_intervals(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+    runs = apps.get_model("django_sched", "Run")._base_manager.using(schema_editor.connection.alias)
+    tasks = apps.get_model("django_sched", "Task")._base_manager.using(schema_editor.connection.alias)
+    for task_id in tasks.exclude(schedule__iregex="^@(after|manual)").values_list("pk", flat=True):
+        own = runs.filter(task=task_id, key="", is_manual=False).order_by("scheduled_for", "attempt")
+        attempts = list(own.only("scheduled_for", "attempt", "trigger", "state", "covers_until"))
+        starts = _starts(attempts)
+        for run in attempts:
+            run.interval_start = starts.get(run.scheduled_for)
+        runs.bulk_update([run for run in attempts if run.interval_start], ["interval_start"], batch_size=200)
+
+
+def _starts(attempts: list[Any]) -> dict[Any, Any]:
+    """The scheduler leaves a run for every occurrence, so each of those starts where the one before ended.
+
+    But pruning spares the latest success, the latest run that was not skipped, and unfinished runs. The
+    runs that came after one of these may be gone.
+    """
+    completed = [run for run in attempts if run.state == "completed"]
+    unskipped = [run for run in attempts if run.state != "skipped"]
+    unfinished = [run for run in attempts if run.state in ("pending", "running")]
+    spared = {run.scheduled_for for run in completed[-1:] + unskipped[-1:] + unfinished}
+    made = [run for run in attempts if run.attempt == 1 and run.trigger in ("schedule", "catch_up")]
+    return {
+        run.scheduled_for: end
+        for before, run in pairwise(made)
+        if before.scheduled_for not in spared
+        and (end := before.covers_until or before.scheduled_for) < run.scheduled_for
+    }
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_sched", "0008_remember_pruned_history")]
+
+    operations = [
+        migrations.RunPython(fill_intervals, migrations.RunPython.noop, hints={"model_name": "run"})
+    ]
