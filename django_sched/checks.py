@@ -1,7 +1,5 @@
 """System checks. None of them opens a database connection."""
 
-import json
-import re
 from typing import Any
 
 from django.apps import apps
@@ -15,8 +13,7 @@ from django_sched import conf
 from django_sched.declarations import find
 from django_sched.models.validation import group_warning
 from django_sched.remote import backends
-
-_SETS_WAL = re.compile(r"journal_mode\s*[=(]\s*['\"]?wal\b", re.IGNORECASE)
+from django_sched.vendors import vendor_of
 
 
 @checks.register("django_sched")
@@ -28,11 +25,7 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
 @checks.register("django_sched")
 def check_sqlite(**kwargs: Any) -> list[checks.CheckMessage]:
     alias = router.db_for_write(apps.get_model("django_sched", "Task"))
-    connection: Any = connections[alias]
-    if connection.vendor != "sqlite" or connection.is_in_memory_db():
-        return []
-    lines = missing_sqlite_options(connection.settings_dict["OPTIONS"])
-    if not lines:
+    if not (lines := vendor_of(connections[alias]).missing_options()):
         return []
     return [
         checks.Warning(
@@ -41,15 +34,6 @@ def check_sqlite(**kwargs: Any) -> list[checks.CheckMessage]:
             id="django_sched.W001",
         )
     ]
-
-
-def missing_sqlite_options(options: dict[str, Any]) -> list[str]:
-    lines = []
-    if str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
-        lines.append('"transaction_mode": "IMMEDIATE",')
-    if not _SETS_WAL.search(commands := options.get("init_command") or ""):
-        lines.append('"init_command": ' + json.dumps(f"PRAGMA journal_mode=WAL;{commands}") + ",")
-    return lines
 
 
 @checks.register("django_sched")

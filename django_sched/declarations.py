@@ -42,6 +42,7 @@ from django_sched.models.declaration import completed, edge_values, values_of
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import check_edges, faults, parsed_schedule
 from django_sched.rules import graph
+from django_sched.vendors import vendor_of
 
 
 class Declared(NamedTuple):
@@ -311,8 +312,9 @@ def _changing(declaration: Declaration | None) -> Iterator[Task]:
                 raise Conflict
             task = declaration.task = locked[declaration.pk]
         yield task
-        if (connection := connections[alias()]).vendor == "postgresql":
-            connection.check_constraints()  # or the commit would wait for a prerequisite's lock
+        vendor_of(
+            connections[alias()]
+        ).check_constraints()  # or the commit would wait for a prerequisite's lock
 
 
 def _retire(declaration: Declaration) -> None:

@@ -15,7 +15,7 @@ from django.db import connections
 from django_sched import conf, tracing
 from django_sched.db import Store
 from django_sched.db.rows import RunRow
-from django_sched.db.watchdog import Watchdog
+from django_sched.db.session import Watchdog
 from django_sched.engine.control import LoopControl
 from django_sched.engine.events import Event
 from django_sched.engine.loop import Loop, process_name

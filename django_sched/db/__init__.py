@@ -3,10 +3,9 @@
 The frequent ones are written by hand, because building an ORM query takes longer than running a quick job.
 """
 
-from django_sched.db.batch import Stale, WriteBatch
 from django_sched.db.lease import LeaseStore
 from django_sched.db.runs import RunStore
-from django_sched.db.sql import Sql
+from django_sched.db.sql import Sql, Stale, WriteBatch
 from django_sched.db.tasks import TaskStore
 
 __all__ = ["Stale", "Store", "WriteBatch"]

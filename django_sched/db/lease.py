@@ -5,9 +5,7 @@ from typing import Any
 from django.db.models import Q
 
 from django_sched import conf
-from django_sched.db.batch import WriteBatch
-from django_sched.db.dialect import to_json
-from django_sched.db.sql import Sql
+from django_sched.db.sql import Sql, WriteBatch, to_json
 from django_sched.models import Lease, Node
 from django_sched.models.database import DatabaseTime, utcnow
 

@@ -3,16 +3,25 @@
 import json
 from datetime import datetime
 
-from django_sched.db.dialect import Values, instant, to_json, translate
-from django_sched.db.sql import Sql
+from django_sched.db.sql import Sql, Values, instant, to_json
 from django_sched.models import Run, RunKey, Task
+from django_sched.vendors.base import quoted
 
 KEYS = RunKey._meta.db_table
 ADD_KEY = f'INSERT INTO {KEYS} (task_id, "key", scheduled_for) VALUES (%s, %s, %s)'
-INTO_RUN = """INSERT INTO {run}
-    (task_id, scheduled_for, "key", attempt, "trigger", state, requested_by, kwargs, own_kwargs)"""
-RUN_VALUES = "%s, %s, %s, 1, 'one_off', 'pending', %s, %s, %s"
-ADD_RUN = f"{INTO_RUN} VALUES ({RUN_VALUES})"
+RUN_COLUMNS = (
+    "task_id",
+    "scheduled_for",
+    "key",
+    "attempt",
+    "trigger",
+    "state",
+    "requested_by",
+    "kwargs",
+    "own_kwargs",
+)
+INTO_RUN = f"INSERT INTO {{run}} ({quoted(*RUN_COLUMNS)})"
+RUN_VALUES = ", ".join(["%s"] * len(RUN_COLUMNS))
 ADD_NEW = f"""WITH keyed AS (
         INSERT INTO {KEYS} (task_id, "key", scheduled_for) SELECT id, %s, %s FROM {{task}} WHERE id = %s
         ON CONFLICT DO NOTHING RETURNING 1
@@ -51,19 +60,15 @@ class OneOffStore:
 
     def move_key(self, run: Run) -> datetime | None:
         """Lock the run's key until the commit, and give it the run's time. Returns the time that it had."""
-        values = [run.task_id, run.key, run.scheduled_for]
-        if self.sql.vendor == "mysql":
-            change = "ON DUPLICATE KEY UPDATE previous = scheduled_for, scheduled_for = %s"
-            self.sql.execute(f"{ADD_KEY} {change}", [*values, run.scheduled_for])
-            select = f'SELECT previous FROM {KEYS} WHERE task_id = %s AND "key" = %s FOR UPDATE'
-            [previous] = self.sql.column(select, values[:2])
-        else:
-            [previous] = self.sql.column(
-                f"""{ADD_KEY} ON CONFLICT (task_id, "key") DO UPDATE
-                SET previous = {KEYS}.scheduled_for, scheduled_for = excluded.scheduled_for
-                RETURNING UTC(previous) AS previous""",
-                values,
-            )
+        if_stored = self.sql.vendor.ON_CONFLICT_UPDATE.format(key='task_id, "key"')
+        self.sql.execute(
+            f"{ADD_KEY} {if_stored} previous = {KEYS}.scheduled_for, scheduled_for = %s",
+            [run.task_id, run.key, run.scheduled_for, run.scheduled_for],
+        )
+        [previous] = self.sql.column(
+            'SELECT UTC(previous) AS previous FROM {runkey} WHERE task_id = %s AND "key" = %s {for_update}',
+            [run.task_id, run.key],
+        )
         return instant(previous) if previous else None
 
     def delete_unseen(self, run: Run, at: datetime) -> bool:
@@ -75,17 +80,12 @@ class OneOffStore:
 
     def add(self, run: Run) -> bool:
         """Store the run and give it its id, unless one with its time and key exists. Needs the key's lock."""
-        if self.sql.vendor != "mysql":
-            return self._saved(
-                run, self.sql.column(f"{ADD_RUN} ON CONFLICT DO NOTHING RETURNING id", _values(run))
-            )
-        text = translate(f"{ADD_RUN} ON DUPLICATE KEY UPDATE id = id", "mysql")
-        run_id = self.sql.run(text, _values(run)).lastrowid  # zero for a duplicate
+        [run_id] = self.sql.insert(Run, RUN_COLUMNS, [_values(run)], key=4)
         return self._saved(run, [run_id] if run_id else [])
 
     def add_at_once(self, run: Run, *, may_replace: bool) -> bool:
         """On PostgreSQL, do the usual case of all the above in one statement. Returns whether it did."""
-        if self.sql.vendor != "postgresql":
+        if not self.sql.vendor.writes_in_with:
             return False
         task_id, key, at = run.task_id, run.key, run.scheduled_for
         params = [key, at, task_id, *_values(run)]
@@ -101,4 +101,4 @@ class OneOffStore:
 
 def _values(run: Run) -> Values:
     arguments = [None if value is None else to_json(value) for value in (run.kwargs, run.own_kwargs)]
-    return [run.task_id, run.scheduled_for, run.key, run.requested_by, *arguments]
+    return [run.task_id, run.scheduled_for, run.key, 1, "one_off", "pending", run.requested_by, *arguments]

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from django_sched import schedules
-from django_sched.db.dialect import to_json
+from django_sched.db.sql import to_json
 from django_sched.rules.states import State, Trigger
 from django_sched.rules.timing import Position, SkippedRange, Timing
 

@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django_sched.db.batch import WriteBatch
-from django_sched.db.dialect import Update, Values, duration, instant
 from django_sched.db.rows import NO_NOTE, Ending, Note, RunRow, TaskRow
-from django_sched.db.sql import Sql
+from django_sched.db.sql import Sql, Update, Values, WriteBatch, duration, instant
 from django_sched.models import Run
 from django_sched.rules.history import RunSummary
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger

@@ -1,23 +1,32 @@
 """The loop's database connection: its time limits, its transactions, and waiting on it for edits."""
 
+import logging
+import math
+import os
+import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.db import Error as DatabaseError
+from django.db import connections
 
 from django_sched import conf
 from django_sched.db import Store
-from django_sched.db.batch import PipelinedBatch, WriteBatch
-from django_sched.db.sqlite import SQLiteWriteThrottle
-from django_sched.models.command import CHANNEL
-from django_sched.models.database import writing
+from django_sched.db.sql import SingleTripBatch, WriteBatch
+from django_sched.models.database import alias, writing
+from django_sched.vendors import vendor_of
+from django_sched.vendors.base import LOCK_WAIT
 from django_sched.waker import Waker
 
-LOCK_WAIT_MS = 200
-"""How long a write waits for a row that the site has locked."""
+logger = logging.getLogger("django_sched")
+
+PATIENCE_IN_LEASES = 1.5
+"""Longer than any wait for a lock, and short enough to be heard again before our runs are given up."""
+LONGEST_PATIENCE = 600.0
 POLL = 0.1
 """Seconds between looks for edits, where the database cannot announce them."""
 
@@ -26,44 +35,32 @@ class Session:
     """Without `connect`, it only makes transactions, and leaves the connection's settings alone."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.sql = store, store.sql
+        self.store, self.sql, self._vendor = store, store.sql, store.sql.vendor
         self._driver: Any = None
-        self.can_pipeline = False
-        self._shared = False
-        """Whether a pooler lends this PostgreSQL session to others between our transactions."""
         self._prepared: set[str] = set()
-        self._throttle: SQLiteWriteThrottle | None = None
         self._socket: int | None = None
         self._notifications = deque[Any](maxlen=1)
         self._next_poll = 0.0
 
     def connect(self, *, listen: bool) -> None:
-        sql, connection = self.sql, self.sql.connection
+        """It listens on the loop's own connection, so that a cut listener cannot go unnoticed."""
         self._socket, self._prepared = None, set()
-        if sql.vendor == "postgresql":
-            [pid] = sql.column("SELECT pg_backend_pid()")  # a pooler gives the driver a made-up one
-            self._shared = pid != connection.connection.info.backend_pid
-            self.can_pipeline = not (self._shared or connection.features.uses_server_side_binding)
-            if not self._shared:
-                self._set_postgresql_limits(local=False)
-                if listen:
-                    self._listen()
-        elif sql.vendor == "mysql":
-            idle = "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"
-            sql.run(f"SET SESSION innodb_lock_wait_timeout = 1, {idle} = {max(1, int(_idle_seconds()))}")
-            sql.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        else:
-            self._throttle = SQLiteWriteThrottle(sql)
-        connection.ensure_connection()
-        self._driver = connection.connection
+        self.sql.connection.ensure_connection()
+        # Frozen in a transaction, this process would otherwise keep the lease's row locked.
+        self._vendor.start_session(idle_seconds=conf.get().lease.total_seconds() * 0.8)
+        if listen:
+            self._socket = self._vendor.listen(self._notifications)
+        self._driver = self.sql.connection.connection
 
     def close(self) -> None:
         self._driver = None
-        connection = self.sql.connection
-        if connection.vendor == "postgresql" and connection.connection:
-            connection.connection.close()  # or Django's pool would lend it out with our settings
+        self._vendor.end_session()
         with suppress(DatabaseError):
-            connection.close()
+            self.sql.connection.close()
+
+    @property
+    def can_pipeline(self) -> bool:
+        return self._vendor.has_single_trip
 
     @property
     def is_connected(self) -> bool:
@@ -77,18 +74,13 @@ class Session:
     @contextmanager
     def transaction(self, *, pipelined: bool = False) -> Iterator[WriteBatch]:
         """Commit what is written inside. If `pipelined`, the batch's writes must be the only queries."""
-        self._limit_mysql_waits(LOCK_WAIT_MS / 1000)
+        self.sql.lock_wait = LOCK_WAIT if self._vendor.waits_long_for_locks else None
         if pipelined:
-            batch = PipelinedBatch(self.sql, self._prepared)
+            batch = SingleTripBatch(self.sql, self._prepared)
             yield batch
             batch.send()
             return
-        with (
-            self._throttle.holding() if self._throttle else nullcontext(),
-            writing(self.sql.connection.alias),
-        ):
-            if self._shared:
-                self._set_postgresql_limits(local=True)
+        with self._vendor.session_transaction(writing(self.sql.connection.alias)):
             yield WriteBatch(self.sql)
 
     def check_tables(self) -> None:
@@ -97,10 +89,10 @@ class Session:
         self.sql.execute("UPDATE {cursor} SET done = done WHERE task_id = 0")
         self.store.tasks.read([0])
         self.store.runs.read([0], {})
-        self._limit_mysql_waits(0)
-        if self.sql.vendor == "postgresql" and self.is_connected:
-            self.sql.run("SET LOCAL lock_timeout = 5")
-            self.sql.run("SET CONSTRAINTS ALL IMMEDIATE")
+        if self._vendor.waits_long_for_locks:
+            self.sql.lock_wait = 0
+        if self.is_connected:
+            self._vendor.fail_sooner()
 
     def wait(self, waker: Waker, seconds: float, *, poll: bool) -> bool:
         """Sleep until woken, or until an edit. Returns whether there may be commands to read.
@@ -126,35 +118,53 @@ class Session:
             if woken or time.monotonic() >= deadline:
                 return False
 
-    def _listen(self) -> None:
-        """Listen on the loop's own connection, so that a cut listener cannot go unnoticed."""
-        self.sql.run(f"LISTEN {CHANNEL}")
-        driver = self.sql.connection.connection
-        if hasattr(driver, "pgconn"):
-            # Not a handler of the connection's: beside calling those, 3.2.4 to 3.2.9 keep every notification.
-            driver.pgconn.notify_handler = self._notifications.append
-        else:  # psycopg2
-            driver.notifies = self._notifications
-        self._socket = driver.fileno()
 
-    def _limit_mysql_waits(self, seconds: float) -> None:
-        """MySQL's own limit is at least a second, so the store looks for locks itself."""
-        if self.sql.vendor == "mysql":
-            self.sql.lock_wait = seconds
+class Watchdog:
+    """Ends its thread's wait for a database that has stopped answering without closing the connection.
 
-    def _set_postgresql_limits(self, *, local: bool) -> None:
-        idle_ms = int(_idle_seconds() * 1000)
-        limits = {
-            "lock_timeout": LOCK_WAIT_MS,
-            "idle_in_transaction_session_timeout": idle_ms,
-            "tcp_user_timeout": idle_ms,  # covers a dead client, which the idle timeout does not
-            "jit": "off",
-            "plan_cache_mode": "force_generic_plan" if self.can_pipeline else "auto",
-            "default_transaction_isolation": "read committed",
-        }
-        self.sql.run("SELECT " + ", ".join(f"set_config('{k}', '{v}', {local})" for k, v in limits.items()))
+    TCP keepalive would not do: the kernel of a hung server, pooler or proxy goes on acknowledging.
+    """
 
+    def __init__(self) -> None:
+        self._connection: Any = connections[alias()]
+        self._lease = conf.get().lease.total_seconds()
+        self._patience = PATIENCE_IN_LEASES * self._lease
+        self._waited = -math.inf
+        self._closed = threading.Event()
+        vendor, settings = vendor_of(self._connection), self._connection.settings_dict
+        if timeouts := dict.fromkeys(vendor.TIMEOUT_OPTIONS, math.ceil(self._patience)):
+            # Other threads share these settings, so they are copied.
+            self._connection.settings_dict = {**settings, "OPTIONS": timeouts | settings["OPTIONS"]}
+        if vendor.waits_for_ever:
+            threading.Thread(target=self._serve, name="django_sched watchdog", daemon=True).start()
 
-def _idle_seconds() -> float:
-    """How long the database lets our transaction idle. Frozen, we would otherwise hold the lease's row."""
-    return conf.get().lease.total_seconds() * 0.8
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """If the block takes too long, its query fails as it would on a lost connection."""
+        self._waited = 0.0
+        try:
+            yield
+        finally:
+            self._waited = -math.inf
+        self._patience = PATIENCE_IN_LEASES * self._lease
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _serve(self) -> None:
+        while not self._closed.wait(tick := self._lease / 4):
+            self._waited += tick  # not read from a clock: time in which this process was frozen is no wait
+            if self._waited > self._patience and self._hang_up():
+                logger.warning("The database has not answered for %g s; reconnecting.", self._patience)
+                self._patience = min(
+                    2 * self._patience, max(LONGEST_PATIENCE, self._patience)
+                )  # it may only be slow
+
+    def _hang_up(self) -> bool:
+        with suppress(AttributeError, OSError, self._connection.Database.Error):  # not connected just now
+            driver = self._connection.connection
+            with socket.socket(fileno=os.dup(driver.fileno())) as duplicate:
+                driver.fileno()  # raises if it was closed meanwhile, and the number is now another file's
+                duplicate.shutdown(socket.SHUT_RDWR)
+                return True
+        return False

@@ -1,31 +1,58 @@
-"""Runs statements that are written in the `dialect`, and writes many rows in each database's fastest way."""
+"""Runs hand-written statements on any of the databases.
 
+In a statement, `{run}` is a table, `{now}` the database's clock, `{ids}` a list of ids, `{for_update}` locks
+the rows that are read, `"name"` is a quoted column, and `UTC(column)` a time to be read with `instant()`.
+"""
+
+import re
 import time
 from collections import namedtuple
 from collections.abc import Collection, Iterable
 from contextlib import closing
-from datetime import datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeVar, cast
 
-from django.db import IntegrityError, OperationalError, connections
+from django.db import DataError, OperationalError, connections
 from django.utils.translation import gettext as _
 
-from django_sched.db import dialect
-from django_sched.db.dialect import Model, Update, Values, instant
+from django_sched import limits
 from django_sched.models.database import alias, batched
+from django_sched.vendors import vendor_of
+from django_sched.vendors.base import MICROSECOND, Insert, Model, Update, Values, to_json
+from django_sched.vendors.postgresql import PostgreSQL
 
+__all__ = [
+    "Model",
+    "SingleTripBatch",
+    "Sql",
+    "Stale",
+    "Update",
+    "Values",
+    "WriteBatch",
+    "duration",
+    "instant",
+    "to_json",
+]
+
+K = TypeVar("K", int, str)
 LOCK_POLL = 0.005
 
 _row_classes: dict[str, Any] = {}
 """The named tuple for each statement's rows."""
 
 
+class Stale(Exception):
+    """A write matched fewer rows than expected: they are not what the engine remembered."""
+
+
 class Sql:
     def __init__(self) -> None:
         self.connection: Any = connections[alias()]
-        self.vendor: str = self.connection.vendor
+        self.vendor = vendor_of(self.connection)
         self.lock_wait: float | None = None
-        """How many seconds a write waits for locked rows, where the database cannot wait so briefly."""
+        """How many seconds a write waits for locked rows. With None, that is left to the database."""
 
     @property
     def can_skip_locked(self) -> bool:
@@ -33,14 +60,14 @@ class Sql:
 
     def execute(self, statement: str, params: Values = (), ids: Iterable[int] | None = None) -> int:
         """Returns the number of rows matched."""
-        return sum(self.run(text, params).rowcount for text in self._texts(statement, ids))
+        return sum(self.vendor.run(text, params).rowcount for text in self._texts(statement, ids))
 
     def select(self, statement: str, params: Values = (), ids: Iterable[int] | None = None) -> list[Any]:
         """Returns named tuples."""
         rows: list[Any] = []
         for text in self._texts(statement, ids):
             # Closed, because on SQLite a cursor that fails half way would keep its lock.
-            with self.connection.wrap_database_errors, closing(self.run(text, params)) as cursor:
+            with self.connection.wrap_database_errors, closing(self.vendor.run(text, params)) as cursor:
                 if found := cursor.fetchall():
                     if statement not in _row_classes:
                         names = [column[0] for column in cursor.description]
@@ -56,86 +83,34 @@ class Sql:
         if not rows:
             return 0
         self._wait_for_locks(update.model, [row[0] for row in rows])
-        text = dialect.update_statement(update, self.vendor)
-        executions = dialect.update_params(update, rows, params, self.vendor)
-        with self.connection.wrap_database_errors:
-            cursor = self._cursor()
-            if len(executions) == 1:
-                cursor.execute(text, executions[0])
-            else:
-                cursor.executemany(text, executions)
-            return int(cursor.rowcount)
+        return self.vendor.update(update, rows, params)
 
     def insert(self, model: Model, names: tuple[str, ...], rows: list[Values], key: int) -> list[int | None]:
-        """Add rows whose first `key` columns are unique. Returns each one's id, or None if it existed.
-
-        Any other refusal raises, so that it is never taken for a duplicate.
-        """
-        if not rows:
-            return []
-        quoted = list(map(dialect.quoted, names))
-        insert = f"INSERT INTO {model._meta.db_table} ({', '.join(quoted)})"
-        unless_stored = f"ON CONFLICT ({', '.join(quoted[:key])}) DO NOTHING"
-        encoded = dialect.encode_rows(model, names, rows, self.vendor)
-        if self.vendor == "postgresql":
-            values = dialect.array_columns(model, names)
-            returned = [
-                f"UTC({name}) AS {name}" if isinstance(value, datetime) else f'"{name}"'
-                for name, value in zip(names[:key], rows[0], strict=False)
-            ]
-            added = self.select(
-                f"{insert} SELECT {', '.join(values)} FROM jsonb_array_elements(%s::jsonb) v {unless_stored}"
-                f" RETURNING {model._meta.pk.column} AS pk, {', '.join(returned)}",
-                [dialect.to_json(encoded)],
-            )
-            ids = {
-                tuple([instant(v) if isinstance(v, datetime) else v for v in row[1:]]): row.pk
-                for row in added
-            }
-            return [ids.pop(tuple(row[:key]), None) for row in rows]
-        insert += f" VALUES ({', '.join(['%s'] * len(names))}) {unless_stored * (self.vendor == 'sqlite')}"
-        text, cursor = dialect.translate(insert, self.vendor), self._cursor()
-        same = " AND ".join(f"{name} = %s" for name in quoted[:key])
-        find = f"SELECT 1 AS found FROM {model._meta.db_table} WHERE {same}"
-        new_ids: list[int | None] = []
-        for row in encoded:
-            if self.lock_wait == 0:  # it takes a query for each row, and a lock here is rare
-                self.select(f"{find} FOR UPDATE NOWAIT", row[:key])
-            try:
-                with self.connection.wrap_database_errors:
-                    cursor.execute(text, row)
-                new_ids.append(cursor.lastrowid if cursor.rowcount else None)
-            except IntegrityError:  # MySQL cannot be told to ignore one key alone
-                if not self.select(find, row[:key]):
-                    raise
-                new_ids.append(None)
-        return new_ids
+        """Add rows whose first `key` columns are unique. Returns each one's id, or None if it existed."""
+        return self.vendor.insert(Insert(model, names, key), rows, nowait=self.lock_wait == 0) if rows else []
 
     def delete(self, model: Model, ids: Collection[int]) -> None:
-        """Delete rows by primary key, without waiting for any other row."""
-        delete = f"DELETE FROM {model._meta.db_table} WHERE {model._meta.pk.column}"
-        if self.vendor != "mysql":
-            self.execute(f"{delete} IN ({{ids}})", ids=ids)
-            return
         self._wait_for_locks(model, ids)
-        for pk in ids:  # given a list, it may scan the table, and wait at a row that is not committed
-            self.execute(f"{delete} = %s", [pk])
+        for batch in batched(ids):
+            self.vendor.delete(model, batch)
 
-    def locked(self, model: Model, ids: Collection[int]) -> set[int]:
+    def locked(self, model: Model, keys: Collection[K]) -> set[K]:
         """Lock these rows without waiting. Returns those that another transaction has locked."""
-        if not ids or not self.can_skip_locked:
-            return set()
-        key = model._meta.pk.column
-        select = f"SELECT {key} FROM {model._meta.db_table} WHERE {key} IN ({{ids}})"
-        others = set(ids) - set(self.column(f"{select} FOR UPDATE SKIP LOCKED", ids=ids))
-        return set(self.column(select, ids=others))
 
-    def run(self, text: str, params: Values = ()) -> Any:
-        """Execute SQL as it stands. Returns the driver's cursor."""
-        with self.connection.wrap_database_errors:
-            cursor = self._cursor()
-            cursor.execute(text, dialect.encode(params, self.vendor) or None)
-            return cursor
+        def existing(some: Iterable[K], clause: str) -> set[K]:
+            column = model._meta.pk.column
+            found = set[K]()
+            for batch in batched(some):
+                where = f"{column} IN ({','.join(['%s'] * len(batch))})"
+                cursor = self.vendor.run(
+                    f"SELECT {column} FROM {model._meta.db_table} WHERE {where} {clause}", batch
+                )
+                found.update(key for (key,) in cursor.fetchall())
+            return found
+
+        if not self.can_skip_locked:
+            return set()
+        return existing(set(keys) - existing(keys, "FOR UPDATE SKIP LOCKED"), "")
 
     def _wait_for_locks(self, model: Model, ids: Collection[int]) -> None:
         if self.lock_wait is not None:
@@ -146,12 +121,78 @@ class Sql:
                 time.sleep(LOCK_POLL)
 
     def _texts(self, statement: str, ids: Iterable[int] | None) -> list[str]:
-        text = dialect.translate(statement, self.vendor)
+        text = self.vendor.translate(statement)
         if ids is None:
             return [text]
         return [text.replace("{ids}", ",".join(map("{:d}".format, batch))) for batch in batched(ids)]
 
-    def _cursor(self) -> Any:
-        """The driver's own cursor. With DEBUG on, Django's would keep the text of every batch."""
-        self.connection.ensure_connection()
-        return self.connection.create_cursor()
+
+class WriteBatch:
+    """Makes each write at once, in the caller's transaction, and raises `Stale` if it misses a row."""
+
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+
+    def update_one(self, name: str, statement: str, params: Values) -> None:
+        if self.sql.execute(statement, params) != 1:
+            raise Stale
+
+    def update(self, update: Update, rows: list[Values], *params: Any) -> None:
+        if self.sql.update(update, rows, *params) != len(rows):
+            raise Stale
+
+
+class SingleTripBatch(WriteBatch):
+    """Keeps the writes until `send`, which commits them all in one round trip to PostgreSQL, or none.
+
+    Its statements are prepared, so it needs a session that no pooler shares.
+    """
+
+    # A prepared plan is kept. One that was made while a table was small must not read all of it later.
+    INDEXED_PLANS = "SET LOCAL enable_seqscan = off"
+
+    def __init__(self, sql: Sql, prepared: set[str]) -> None:
+        super().__init__(sql)
+        self._vendor = cast(PostgreSQL, sql.vendor)
+        self._prepared = prepared
+        self._calls = [self.INDEXED_PLANS]
+        self._params: list[Any] = []
+
+    def update_one(self, name: str, statement: str, params: Values) -> None:
+        self._add(name, self._vendor.translate(statement), params, 1)
+
+    def update(self, update: Update, rows: list[Values], *params: Any) -> None:
+        if rows:
+            values = self._vendor.update_params(update, rows, params)
+            self._add(update.name, self._vendor.update_statement(update), values, len(rows))
+
+    def send(self) -> None:
+        try:
+            self._vendor.run(";".join(self._calls), self._params)
+        except DataError as error:
+            raise Stale from error
+
+    def _add(self, name: str, update: str, params: Values, rows: int) -> None:
+        if name not in self._prepared:
+            numbers = count(1)
+            update = re.sub("%s", lambda _: f"${next(numbers)}", update)
+            # A wrong count divides by zero, which is how plain SQL aborts its transaction.
+            check = f"SELECT 1 / (COUNT(*) = ${len(params) + 1})::int AS rows_as_expected FROM matched"
+            self._vendor.run(f"PREPARE sched_{name} AS WITH matched AS ({update} RETURNING 1) {check}")
+            self._prepared.add(name)
+        self._calls.append(f"EXECUTE sched_{name}({'%s, ' * len(params)}%s)")
+        self._params += (*params, rows)
+
+
+@lru_cache(maxsize=64)  # the rows of a burst share their times
+def instant(value: datetime | None) -> Any:
+    """Make a time that was read with `UTC(column)` aware."""
+    return value and datetime.combine(value, value.time(), UTC)  # several times faster than replace()
+
+
+def duration(value: timedelta | int | None) -> timedelta | None:
+    """Read a duration column. Blank, zero and negative values all mean none."""
+    if not value:
+        return None
+    value = value if isinstance(value, timedelta) else value * MICROSECOND
+    return min(value, limits.DURATION) if value > timedelta(0) else None

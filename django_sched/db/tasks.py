@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from django.conf import settings
 
 from django_sched import conf, schedules
-from django_sched.db.dialect import Update, Values, duration, instant
 from django_sched.db.rows import Edge, TaskRow
-from django_sched.db.sql import Sql
+from django_sched.db.sql import Sql, Update, Values, duration, instant
 from django_sched.models import Command, Cursor, Run, SetAside
 from django_sched.models.database import read
 from django_sched.models.task import default_overlap

@@ -16,7 +16,7 @@ from django.db import transaction
 from django.utils.translation import gettext as _
 
 from django_sched.db import Stale, Store
-from django_sched.db.dialect import Model
+from django_sched.db.sql import Model
 from django_sched.models import SetAside
 
 logger = logging.getLogger("django_sched")

@@ -16,8 +16,7 @@ from django.utils.translation import gettext as _
 from django_sched import conf
 from django_sched.db import Stale, Store, WriteBatch
 from django_sched.db.rows import RunRow
-from django_sched.db.session import Session
-from django_sched.db.watchdog import Watchdog
+from django_sched.db.session import Session, Watchdog
 from django_sched.engine.control import LoopControl
 from django_sched.engine.events import Event
 from django_sched.engine.heartbeat import Heartbeat

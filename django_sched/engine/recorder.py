@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 from django.utils.translation import gettext as _
 
 from django_sched.db import Store, WriteBatch
-from django_sched.db.dialect import Values
 from django_sched.db.rows import Ending, RunRow
+from django_sched.db.sql import Values
 from django_sched.engine import alert_candidates
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.events import Event

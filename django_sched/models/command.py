@@ -10,8 +10,7 @@ from django.dispatch import receiver
 from django_sched.models.database import PrimaryQuerySet, alias
 from django_sched.models.dependency import Dependency
 from django_sched.models.task import Task
-
-CHANNEL = "django_sched"
+from django_sched.vendors import vendor_of
 
 
 class Command(models.Model):
@@ -37,9 +36,8 @@ def notify(*, tasks: Iterable[int] = (), runs: Iterable[int] = (), using: str | 
     commands = [Command(task_id=pk) for pk in tasks] + [Command(run_id=pk) for pk in runs]
     connection = connections[using or alias()]
     Command.objects.using(connection.alias).bulk_create(commands, batch_size=5_000)
-    if commands and connection.vendor == "postgresql":
-        with connection.cursor() as cursor:
-            cursor.execute(f"NOTIFY {CHANNEL}")
+    if commands:
+        vendor_of(connection).notify()
 
 
 @receiver([post_save, post_delete], sender=Task)

@@ -11,6 +11,8 @@ from django.db import DataError, connections, models, router, transaction
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
+from django_sched.vendors import vendor_of
+
 if TYPE_CHECKING:
     from django_sched.models.task import Task
 
@@ -47,28 +49,15 @@ class PrimaryQuerySet(models.QuerySet[M]):
 
 @contextmanager
 def writing(using: str | None = None) -> Iterator[None]:
-    """A transaction that may read before it writes.
+    """A transaction that may read before it writes, and is not refused for that.
 
-    SQLite refuses such a transaction at once if another process writes, so take its write lock first.
-    Under REPEATABLE READ, PostgreSQL and MariaDB 11.8 refuse to lock a row that has changed since the first
-    read. So unless it is part of the caller's transaction, it runs under READ COMMITTED.
+    Unless it is part of the caller's transaction, it reads what others commit meanwhile.
     """
-    connection: Any = connections[using or alias()]
-    is_own = connection.get_autocommit()
+    connection = connections[using or alias()]
+    outermost = connection.get_autocommit()
     with transaction.atomic(connection.alias):
-        if connection.vendor == "sqlite":
-            with connection.cursor() as cursor:
-                cursor.execute("UPDATE django_sched_lease SET holder = holder WHERE 0")
-        elif is_own and not _reads_committed(connection):
-            with connection.cursor() as cursor:
-                cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        vendor_of(connection).begin_writing(outermost=outermost)
         yield
-
-
-def _reads_committed(connection: Any) -> bool:
-    if connection.vendor == "mysql":
-        return bool(connection.isolation_level == "read committed")
-    return bool(connection.isolation_level.name == "READ_COMMITTED")
 
 
 def upsert(rows: models.QuerySet[M], objects: list[M], key: str, fields: Iterable[str]) -> None:
@@ -118,14 +107,9 @@ class DatabaseTime(models.Func):
     """Seconds since 1970 on the database's clock, the only one that all machines share."""
 
     output_field: Any = models.FloatField()
-    SQL = {
-        "postgresql": "date_part('epoch', clock_timestamp())",
-        "sqlite": "((julianday('now') - 2440587.5) * 86400)",
-        "mysql": "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)",
-    }
 
     def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.SQL[connection.vendor], ()
+        return vendor_of(connection).NOW, ()
 
 
 # Reading rows in which SQL has left a value that Python cannot hold, such as the time 'infinity'.

@@ -99,7 +99,7 @@ def _walk(starts: Iterable[int], among: QuerySet[Dependency] | None, near: str, 
 
 def lock_graph(using: str | None = None) -> None:
     """Keep others from adding edges until this transaction ends, so that two cannot each add half a cycle."""
-    locks.hold(Lease.GRAPH, using)
+    locks.acquire(Lease.GRAPH, using)
 
 
 def lock_and_check(prerequisites: Mapping[int, Collection[int]], using: str | None = None) -> None:

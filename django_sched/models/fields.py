@@ -4,21 +4,22 @@ import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.db import DatabaseError, connections, models, transaction
+from django.db import connections, models
 from django.db.models.lookups import IContains
 from django.utils import timezone
 from django.utils.text import format_lazy
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_sched import limits
 from django_sched.models.database import alias
 from django_sched.text.durations import format_duration, parse_duration
+from django_sched.vendors import vendor_of
 
 if TYPE_CHECKING:
     DateTimeField = models.DateTimeField[Any, Any]
@@ -31,14 +32,10 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class NameField(CharField):
-    """Text that every database compares exactly, and that is stored without surrounding spaces.
-
-    By default MySQL ignores case, accents and trailing spaces.
-    """
+    """Text that every database compares exactly, and that is stored without surrounding spaces."""
 
     def db_parameters(self, connection: Any) -> Any:
-        collation = "utf8mb4_bin" if connection.vendor == "mysql" else None
-        return {**super().db_parameters(connection), "collation": collation}
+        return {**super().db_parameters(connection), "collation": vendor_of(connection).EXACT_COLLATION}
 
     def get_prep_value(self, value: Any) -> Any:
         return super().get_prep_value(value.strip() if isinstance(value, str) else value)
@@ -77,8 +74,8 @@ class InstantField(DateTimeField):
 
     def select_format(self, compiler: Any, sql: str, params: Any) -> tuple[str, Any]:
         # Without USE_TZ, PostgreSQL would answer in local time, which is ambiguous in a repeated hour.
-        if compiler.connection.vendor == "postgresql" and not settings.USE_TZ and not compiler.query.subquery:
-            sql = f"({sql} AT TIME ZONE 'UTC')"
+        if not settings.USE_TZ and not compiler.query.subquery:
+            sql = vendor_of(compiler.connection).IN_UTC.format(sql)
         return sql, params
 
     def from_db_value(self, value: datetime | None, expression: Any, connection: Any) -> datetime | None:
@@ -140,7 +137,7 @@ class StorageCheck:
     """Asks the database about unusual values. Use one for a whole batch: it remembers the answers."""
 
     def __init__(self) -> None:
-        self._connection: Any = connections[alias()]
+        self._vendor = vendor_of(connections[alias()])
         self._accepted: dict[bool, set[str]] = {False: set(), True: set()}  # in text, and in JSON
 
     def problem(self, value: Any) -> str:
@@ -149,56 +146,28 @@ class StorageCheck:
             return text_problem(value) or self._encoding_problem(value, in_json=False)
         if not (value and isinstance(value, list | dict)):
             return ""
-        most = limits.MYSQL_JSON_DEPTH if self._connection.vendor == "mysql" else limits.JSON_DEPTH
+        most = self._vendor.JSON_DEPTH
         numbers = []
         for depth, level in enumerate(_levels(value), 1):
             if depth > most:
                 return _("This JSON is nested more than %d deep.") % most
             numbers += [item for item in level if isinstance(item, int | float)]
-        if changed := self._changed_numbers(numbers):
+        if changed := self._vendor.changed_numbers(numbers):
             return _("The database would change the number %.40r. Pass it as a string.") % changed[0]
         return self._encoding_problem(json.dumps(value, ensure_ascii=False), in_json=True)
-
-    def _changed_numbers(self, numbers: list[float]) -> list[float]:
-        if self._connection.vendor == "postgresql":  # it drops the exponent, which makes an integer
-            return [number for number in numbers if isinstance(number, float) and abs(number) >= 1e16]
-        if self._connection.vendor != "mysql" or self._connection.mysql_is_mariadb:
-            return []
-        doubtful = [number for number in numbers if isinstance(number, float) or abs(number) >= 2**63]
-        stored = json.loads(self._ask("CAST(%s AS JSON)", json.dumps(doubtful)) or "[]") if doubtful else []
-        return [number for at, number in enumerate(doubtful) if repr(stored[at : at + 1]) != repr([number])]
 
     def _encoding_problem(self, text: str, *, in_json: bool) -> str:
         if text.isascii():
             return ""
-        unknown = set(text) - self._accepted[in_json]
-        if unknown and not self._accepts("".join(unknown), in_json):
-            refused = next(each for each in sorted(unknown, reverse=True) if not self._accepts(each, in_json))
+        unknown, accepts = (
+            set(text) - self._accepted[in_json],
+            partial(self._vendor.can_encode, in_json=in_json),
+        )
+        if unknown and not accepts("".join(unknown)):
+            refused = next(each for each in sorted(unknown, reverse=True) if not accepts(each))
             return _("The database's encoding has no character U+%04X.") % ord(refused)
         self._accepted[in_json] |= unknown
         return ""
-
-    def _accepts(self, text: str, in_json: bool) -> bool:
-        if self._connection.vendor == "postgresql":
-            self._connection.ensure_connection()
-            if self._connection.connection.info.parameter_status("server_encoding") == "UTF8":
-                return True
-            return bool(self._ask("%s::jsonb", json.dumps(text)) if in_json else self._ask("%s::text", text))
-        if self._connection.vendor == "mysql" and not in_json:
-            charset = self._ask("CHARSET(MIN(description)) FROM django_sched_task WHERE FALSE")
-            return bool(self._ask(f"CONVERT(%s USING {charset})", text) == text)
-        return True
-
-    def _ask(self, selection: str, *params: str) -> Any:
-        """The selected value, or None if the parameters are refused."""
-        try:
-            with transaction.atomic(self._connection.alias), self._connection.cursor() as cursor:
-                cursor.execute(f"SELECT {selection}", params)
-                return cursor.fetchone()[0]
-        except (DatabaseError, UnicodeError):
-            if not (params and self._connection.is_usable()):
-                raise
-            return None
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:

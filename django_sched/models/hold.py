@@ -33,7 +33,7 @@ class Hold(models.Model):
     @classmethod
     def lock(cls) -> "dict[int, Hold]":
         """Read the holds, and keep others from making or ending one until the transaction ends."""
-        locks.hold("hold")
+        locks.acquire("hold")
         return {hold.pk: hold for hold in locks.committed(cls.objects.all())}
 
     @property

@@ -1,7 +1,7 @@
 """Taking locks, and limiting how long to wait for them. SQLite has only the one that `writing` takes."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from django.core.exceptions import EmptyResultSet
@@ -10,11 +10,12 @@ from django.db.models import QuerySet
 
 from django_sched.models.database import alias, upsert, writing
 from django_sched.models.node import Lease
+from django_sched.vendors import vendor_of
 
 Rows = TypeVar("Rows", bound=QuerySet[Any, Any])
 
 
-def hold(name: str, using: str | None = None) -> None:
+def acquire(name: str, using: str | None = None) -> None:
     """Take the lock of this name until the transaction ends.
 
     It updates a row. Under REPEATABLE READ, PostgreSQL thus fails a transaction that cannot see what the
@@ -36,8 +37,8 @@ def shared(rows: QuerySet[Any], *, allow_edits: bool = False) -> list[Any]:
 
     With `allow_edits`, PostgreSQL holds up only a deletion or a change of key.
     """
-    clauses = {"postgresql": "FOR KEY SHARE" if allow_edits else "FOR SHARE", "mysql": "LOCK IN SHARE MODE"}
-    clause = clauses.get(connections[rows.db].vendor, "")
+    vendor = vendor_of(connections[rows.db])
+    clause = vendor.FOR_KEY_SHARE if allow_edits else vendor.FOR_SHARE
     try:
         sql, params = rows.query.get_compiler(rows.db).as_sql()
     except EmptyResultSet:
@@ -47,30 +48,11 @@ def shared(rows: QuerySet[Any], *, allow_edits: bool = False) -> list[Any]:
 
 def committed(rows: Rows) -> Rows:
     """Read what is committed now. Under MySQL's REPEATABLE READ, only a locking read does."""
-    connection: Any = connections[rows.db]
-    from_snapshot = connection.vendor == "mysql" and connection.isolation_level != "read committed"
-    return for_update(rows) if from_snapshot else rows
+    return for_update(rows) if vendor_of(connections[rows.db]).reads_snapshot else rows
 
 
 @contextmanager
 def brief_waits() -> Iterator[None]:
     """A transaction that raises `OperationalError` rather than wait over a second for a lock."""
-    connection: Any = connections[alias()]
-    with writing(), connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            cursor.execute("SHOW lock_timeout")
-            before = cursor.fetchone()
-            cursor.execute("SET LOCAL lock_timeout = '50ms'")
-            yield  # after an error, the rollback restores the setting
-            cursor.execute("SELECT set_config('lock_timeout', %s, true)", before)
-        elif connection.vendor == "mysql":
-            cursor.execute("SELECT @@innodb_lock_wait_timeout")
-            before, setting = cursor.fetchone(), "SET innodb_lock_wait_timeout = %s"
-            cursor.execute(setting, [0 if connection.mysql_is_mariadb else 1])  # the least that each allows
-            try:
-                yield
-            finally:  # on the driver's cursor, because Django's refuses queries in a failed transaction
-                with suppress(connection.Database.Error), closing(connection.connection.cursor()) as raw:
-                    raw.execute(setting, before)
-        else:
-            yield
+    with writing(), vendor_of(connections[alias()]).brief_lock_waits():
+        yield

@@ -8,8 +8,8 @@ from datetime import datetime
 
 from django_sched import conf
 from django_sched.db import Store, WriteBatch
-from django_sched.db.batch import PipelinedBatch
 from django_sched.db.session import Session
+from django_sched.db.sql import SingleTripBatch
 from django_sched.engine.control import LoopControl
 from django_sched.engine.loop import Listener, Loop, process_name
 from django_sched.engine.runner import Changes
@@ -33,7 +33,7 @@ class RemoteSession(Session):
             super().transaction(pipelined=True) if pipelined else nullcontext(batch) as self.batch,
         ):
             if self.can_pipeline:  # or, in a small table, PostgreSQL reads every run to lock one
-                self.sql.run(PipelinedBatch.INDEXED_PLANS)
+                self.sql.vendor.run(SingleTripBatch.INDEXED_PLANS)
             yield self.batch
 
 

@@ -12,7 +12,7 @@ from django.db import Error as DatabaseError
 from django.db import OperationalError, connections
 
 from django_sched import conf, tracing
-from django_sched.db.watchdog import Watchdog
+from django_sched.db.session import Watchdog
 from django_sched.engine.control import LoopControl
 from django_sched.executors.process_pool import ProcessPool
 from django_sched.remote.loop import RemoteLoop

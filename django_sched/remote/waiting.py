@@ -5,9 +5,9 @@ from datetime import datetime
 from itertools import groupby, islice
 from typing import Any
 
-from django_sched.db.dialect import instant
 from django_sched.db.rows import RunRow
 from django_sched.db.sent import SentRuns
+from django_sched.db.sql import instant
 from django_sched.engine.isolation import Isolation
 from django_sched.models.database import batched
 from django_sched.rules.timing import READ_AHEAD

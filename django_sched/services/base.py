@@ -11,7 +11,7 @@ from django.db import Error as DatabaseError
 from django.db import connections, reset_queries
 
 from django_sched import tracing
-from django_sched.db.watchdog import Watchdog
+from django_sched.db.session import Watchdog
 from django_sched.models.database import return_to_pool
 
 logger = logging.getLogger("django_sched")

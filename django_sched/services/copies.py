@@ -7,8 +7,6 @@ recorded in it. A fail-over or a key rotation changes only one, and the new valu
 import secrets
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -19,6 +17,7 @@ from django.utils.translation import gettext as _
 from django_sched.models import Fingerprint, Hold
 from django_sched.models.command import notify
 from django_sched.models.database import DatabaseTime, alias, utcnow, writing
+from django_sched.vendors import vendor_of
 
 FORGET_AFTER = timedelta(minutes=10)
 """How long a key or an identity still counts as this site's once no scheduler uses it."""
@@ -53,31 +52,7 @@ def record() -> None:
 
 
 def database_identity() -> str:
-    """What tells this database from a copy. Reading it needs no privilege.
-
-    The address alone would not do, because two sites may both call their server "db". Nor would the server's
-    own id, which a clone of its disk shares.
-    """
-    connection: Any = connections[alias()]
-    with connection.cursor() as cursor:
-
-        def ask(sql: str) -> list[Any]:
-            cursor.execute(sql)
-            return [value for row in cursor.fetchall() for value in row]
-
-        if connection.vendor == "sqlite":
-            # Not the host's name, which changes with each new container.
-            [file] = ask("SELECT file FROM pragma_database_list WHERE name = 'main'")
-            return ascii([str(Path(file).resolve()), Path(file).stat().st_ino] if file else [])
-        if connection.vendor == "postgresql":
-            [name, may_ask] = ask(
-                "SELECT current_database(), has_function_privilege('pg_control_system()', 'EXECUTE')"
-            )
-            server = ask("SELECT system_identifier FROM pg_control_system()") if may_ask else []
-        else:
-            [name] = ask("SELECT DATABASE()")
-            server = ask("SELECT @@hostname" if connection.mysql_is_mariadb else "SELECT @@server_uuid")
-    return ascii([connection.settings_dict["HOST"], str(connection.settings_dict["PORT"]), name, *server])
+    return ascii(vendor_of(connections[alias()]).identity())
 
 
 def _is_copy() -> bool:

@@ -17,6 +17,7 @@ from django_sched.models.locks import brief_waits
 from django_sched.services.base import Service
 from django_sched.services.isolation import isolating
 from django_sched.services.retention import Candidate, unneeded
+from django_sched.vendors import vendor_of
 
 logger = logging.getLogger("django_sched")
 
@@ -110,7 +111,9 @@ def prune(now: datetime, go_on: Callable[[], bool] = lambda: True) -> int:
 def _tasks_with_runs() -> Iterator[int]:
     """Their ids in order, deleted tasks included. Only MySQL can do DISTINCT without reading every run."""
     ids = Run.objects.order_by("task_id").values_list("task", flat=True)
-    if connections[ids.db].vendor == "mysql":  # for the subquery below, it would read them for each task
+    if vendor_of(
+        connections[ids.db]
+    ).has_quick_distinct:  # for the subquery below, MySQL reads them for each task
         yield from ids.distinct()
         return
     following = Subquery(ids.filter(task__gt=OuterRef("pk"))[:1])

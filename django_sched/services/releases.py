@@ -105,7 +105,7 @@ class ReleaseCoordinator(Service):
         # Also if this release is already stored: a task may have been deleted since, or a name freed.
         if not (me.stored and self._has_stored):
             with writing():
-                locks.hold("release")
+                locks.acquire("release")
                 if self._is_superseded(me, _peers()):
                     return False
                 problems = store(self._found)

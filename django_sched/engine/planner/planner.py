@@ -9,9 +9,9 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf
 from django_sched.db import Store
-from django_sched.db.dialect import to_json
 from django_sched.db.pipelines import Pipelines
 from django_sched.db.rows import Ending, Phase, RunRow
+from django_sched.db.sql import to_json
 from django_sched.engine.decisions import Decisions
 from django_sched.engine.isolation import Isolation
 from django_sched.engine.planner import fan_out, prerequisites
