@@ -1,6 +1,6 @@
 """What a retry or a backfill is going to do. The scheduler's own functions say which runs pair."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -19,7 +19,7 @@ from django_sched.db import Store
 from django_sched.db.pipelines import NEVER_RAN, Input, Pipelines
 from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.engine.planner import prerequisites
-from django_sched.models import Run, graph
+from django_sched.models import PrunedPeriod, Run, graph
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
 from django_sched.rules.history import RunSummary
@@ -60,17 +60,25 @@ class Lack(NamedTuple):
     left_out: bool
 
 
+class Unknown(NamedTuple):
+    """A time that has no run, but may have had one before history was pruned."""
+
+    task: str
+    scheduled_for: datetime
+
+
 class Plan(list[Run]):
     """The runs of a retry or a backfill, with what stands in their way."""
 
     def __init__(self) -> None:
         self.lacking: list[Lack] = []
+        self.pruned: list[Unknown] = []
         self.paused: list[str] = []
         """The names of the tasks that are left out because they are paused."""
 
     @property
     def warnings(self) -> list[str]:
-        """A sentence for each task that lacks an input, and one for the paused tasks."""
+        """A sentence for each task that lacks an input or history, and one for the paused tasks."""
         sentences = []
         in_order = sorted(self.lacking, key=lambda lack: (lack.task, lack.left_out, lack.scheduled_for))
         for (task, left_out), group in groupby(in_order, lambda lack: (lack.task, lack.left_out)):
@@ -88,6 +96,15 @@ class Plan(list[Run]):
                     len(lacks),
                 )
             sentences.append(text % {"count": len(lacks), "task": task, "why": lacks[0].why})
+        for task, count in Counter(each.task for each in self.pruned).items():
+            text = ngettext(
+                "%(count)d run of %(task)s is left out, because history was pruned and it may have run.",
+                "%(count)d runs of %(task)s are left out, because history was pruned and they may have run.",
+                count,
+            )
+            sentences.append(
+                text % {"count": count, "task": task} + " " + _("Ask for a rerun to run anyway.")
+            )
         if self.paused:
             names = Truncator(", ".join(self.paused)).chars(500)
             sentences.append(_("Paused, and so left out: %s.") % names)
@@ -114,6 +131,8 @@ class PlanBuilder:
         self._next_after = cache(self._read_next_after)
         self._lacking: list[Lack] = []
         self._paused: set[str] = set()
+        self._pruned: dict[int, PrunedPeriod] = {}
+        self._unknown: set[Unknown] = set()
 
     def add_times(self, task_id: int, times: list[datetime]) -> None:
         """Add a run for each of these times that needs one."""
@@ -159,6 +178,7 @@ class PlanBuilder:
         plan = Plan()
         plan += sorted(self._runs.values(), key=lambda run: run.scheduled_for)
         plan.lacking, plan.paused = self._lacking, sorted(self._paused)
+        plan.pruned = sorted(self._unknown)
         return plan
 
     # Going downstream.
@@ -185,6 +205,8 @@ class PlanBuilder:
     def _add_dependent(self, occurrence: Occurrence, inputs: list[Input]) -> None:
         if not (task := self.pipelines.tasks[occurrence.task_id]).timing.enabled:
             self._paused.add(task.name)
+            return
+        if self._may_have_run(occurrence):
             return
         if self.upstream:
             self._check_inputs(self._add_prerequisites([inputs], rerun=False), rerun=False)
@@ -336,14 +358,26 @@ class PlanBuilder:
         runs = runs.only(*identity, "state", "reason", "due_at", "waiting_for", *KEPT_FIELDS)
         found = {Occurrence.of(run): run for ids in batched(task_ids) for run in runs.filter(task__in=ids)}
         self._last |= found
+        self._pruned |= PrunedPeriod.objects.in_bulk(task_ids)  # afterwards, in case some are being pruned
         return list(found)
 
     def _find_starts(self, occurrences: Iterable[Occurrence]) -> None:
         self._starts |= self.pipelines.interval_starts((each.task_id, each.at) for each in occurrences)
 
     def _needs_run(self, occurrence: Occurrence, *, rerun: bool) -> bool:
+        if occurrence in self._runs or self._may_have_run(occurrence):
+            return False
         last = self._last.get(occurrence)
-        return occurrence not in self._runs and (not last or _has_gap(last) or (rerun and last.has_ended))
+        return not last or _has_gap(last) or (rerun and last.has_ended)
+
+    def _may_have_run(self, occurrence: Occurrence) -> bool:
+        """Note it if this occurrence must be left out because its history has been pruned."""
+        (task_id, at, _key), period = occurrence, self._pruned.get(occurrence.task_id)
+        if self.rerun or occurrence in self._last or not period:
+            return False
+        if is_unknown := period.overlaps(self._starts.get((task_id, at)), at):
+            self._unknown.add(Unknown(self.pipelines.tasks[task_id].name, at))
+        return is_unknown
 
     def _add(self, occurrence: Occurrence, *, rerun: bool = False) -> Run:
         if len(self._runs) >= limits.BACKFILL:

@@ -12,7 +12,6 @@ from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
 from django_sched.models import Dependency, Run, Task
 from django_sched.models.database import batched, utcnow
-from django_sched.models.latest import for_the_task
 from django_sched.rules.states import Needs, State
 from django_sched.text.results import Marker, ResultNotStored, marker_text
 
@@ -49,8 +48,8 @@ class RunDetails(NamedTuple):
         return Pipelines(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
 
     def last_success(self) -> datetime | None:
-        completed = Run.objects.filter(task=self.task_id, key="", state=State.COMPLETED)
-        earlier = for_the_task(completed).filter(scheduled_for__lt=self.scheduled_for)
+        completed = Run.objects.occurrences().without_own_arguments().completed()
+        earlier = completed.filter(task=self.task_id, scheduled_for__lt=self.scheduled_for)
         return earlier.order_by("-scheduled_for").values_list("scheduled_for", flat=True).first()
 
     def prerequisites(self) -> dict[str, Ending | None]:

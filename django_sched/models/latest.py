@@ -1,3 +1,0 @@
-from django_sched.models.run import RunQuerySet
-
-for_the_task = RunQuerySet.without_own_arguments
