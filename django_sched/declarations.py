@@ -23,24 +23,14 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
+from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
 from django_sched.editing.scheduled import Note, TaskRef, Wait, notes
-from django_sched.editing.writer import (
-    Conflict,
-    Edit,
-    checked_waits,
-    fanned_out,
-    fill,
-    find_tasks,
-    get_calendar,
-    get_task,
-    given_name,
-    write,
-)
+from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
 from django_sched.models import Calendar, Declaration, Task, locks, pauses
 from django_sched.models.database import UNREADABLE, alias, batched, read, writing
 from django_sched.models.declaration import completed, edge_values, values_of
-from django_sched.models.task import FIELDS, default_overlap
-from django_sched.models.validation import check_edges, faults, parsed_schedule
+from django_sched.models.task import FIELDS
+from django_sched.models.validation import parsed_schedule
 from django_sched.rules import graph
 from django_sched.vendors import vendor_of
 
@@ -91,8 +81,7 @@ def find() -> Found:
         try:
             if uses[name] > 1:
                 raise ValidationError(_("Another declaration has this name. Give each its own name=."))
-            after = _after(note, names_by_path)
-            found.tasks[name] = Declared(note.module, _values(name, note, after), after)
+            found.tasks[name] = _checked(name, note, names_by_path)
         except ValidationError as error:
             found.invalid += [(name, text) for text in _sentences(error)]
     _put_in_order(found)
@@ -108,47 +97,37 @@ def _modules() -> list[str]:
 def _path(target: Any) -> str:
     try:
         return actions.path_of(target)
-    except ValidationError:  # `fill` says why
+    except ValidationError:  # `_checked` says why
         return repr(target)
 
 
 def _name(note: Note) -> str:
-    with suppress(ValidationError):  # `_values` says why
+    with suppress(ValidationError):  # `_checked` says why
         return given_name(note.fields) or _path(note.target)
     return repr(note.fields["name"])
 
 
-def _values(name: str, note: Note, after: dict[str, Wait]) -> dict[str, Any]:
+def _checked(name: str, note: Note, names_by_path: dict[str, list[str]]) -> Declared:
     if not note.fields["schedule"]:
         raise ValidationError(_('Give a schedule, as in @api.scheduled("0 2 * * *").'))
-    task = Task()
-    fields = {key: value for key, value in note.fields.items() if key != "for_each"}
-    fill(task, {**fields, "name": given_name(fields) or name, "action": note.target}, _always_open)
-    task.fans_out = any(wait.for_each for wait in after.values())
-    # An @at time is refused once it has passed, unless disabled. A declaration must stay valid after that.
-    enabled, task.enabled = FIELDS["enabled"].to_python(task.enabled), False
-    task.clean_fields()
-    task.enabled, task.overlap = enabled, task.overlap or default_overlap(task.schedule)
-    return values_of(task)
+    waits = checked_waits([] if note.after in (None, "") else note.after)
+    source = note.fields.get("for_each")
+    arguments = note.fields | {
+        "name": given_name(note.fields) or name,
+        "action": note.target,
+        "after": [replace(wait, task=_prerequisite(wait.task, names_by_path)) for wait in waits],
+        "for_each": None if source is None else _prerequisite(source, names_by_path),
+        # An @at time is refused once it has passed, unless disabled. A declaration must stay valid then.
+        "enabled": False,
+    }
+    edit = checked_edit(arguments, _always_open)
+    edit.task.enabled = FIELDS["enabled"].to_python(note.fields.get("enabled", True))
+    return Declared(note.module, values_of(edit.task), {str(wait.task): wait for wait in edit.after or ()})
 
 
 def _always_open(calendar: Calendar | str) -> Calendar:
     """Stands in for a calendar, which is only looked up when the declaration is stored."""
     return Calendar(name=str(calendar).strip(), weekdays="mon-sun")
-
-
-def _after(note: Note, names_by_path: dict[str, list[str]]) -> dict[str, Wait]:
-    waits = {}
-    for wait in checked_waits([] if note.after in (None, "") else note.after):
-        name = _prerequisite(wait.task, names_by_path)
-        if name in waits:
-            raise ValidationError(_("%s is listed twice.") % name)
-        waits[name] = replace(wait, task=name)
-    if (source := note.fields.get("for_each")) is not None:
-        name = _prerequisite(source, names_by_path)
-        waits = {str(wait.task): wait for wait in fanned_out(waits.values(), name, [name])}
-    check_edges(note.fields["schedule"], waits.values())
-    return waits
 
 
 def _prerequisite(task: Any, names_by_path: dict[str, list[str]]) -> str:

@@ -11,11 +11,9 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.editable import snapshot
-from django_sched.editing import writer
 from django_sched.editing.scheduled import Wait
-from django_sched.models import Dependency, Task, dependency, validation
+from django_sched.models import Dependency, Task, dependency
 from django_sched.models import database as unreadable
 from django_sched.models.dependency import EDGE_FIELDS
 
@@ -119,8 +117,8 @@ class BaseEdgeFormSet(FormSet):
         """Whether the rows, as they are on the page, make the task a fan-out."""
         return any(form["for_each"].value() and not form["DELETE"].value() for form in self.forms)
 
-    def check(self, task: Task, schedule: str) -> None:
-        """Merges the rows with the stored edges, and adds an error for whatever is wrong with the result."""
+    def check(self, task: Task) -> None:
+        """Merges the rows with the stored edges, and adds an error for each conflict or cycle."""
         if not self.is_valid():
             return
         rows: dict[str, EdgeForm] = {}
@@ -132,15 +130,13 @@ class BaseEdgeFormSet(FormSet):
         typed = {key: form.options() for key, form in rows.items()}
         self.merged, conflicts = merge(self.shown, typed, self.stored)
         self._report(conflicts)
-        try:
-            if task.pk and self._cycle(task, self.merged):
-                for key in self.merged.keys() - self.stored.keys():
-                    if error := self._cycle(task, [key]):
-                        rows[key].add_error("prerequisite", error)
-            if not (conflicts or any(self.errors)):
-                validation.check_edges(schedule, self.waits())
-        except ValidationError as error:
-            self.non_form_errors().extend(error.messages)
+        if task.pk and self._cycle(task, self.merged):
+            for key in self.merged.keys() - self.stored.keys():
+                if error := self._cycle(task, [key]):
+                    rows[key].add_error("prerequisite", error)
+
+    def has_errors(self) -> bool:
+        return any(self.errors) or bool(self.non_form_errors())
 
     def _report(self, conflicts: Iterable[str]) -> None:
         for key in conflicts:
@@ -160,13 +156,6 @@ class BaseEdgeFormSet(FormSet):
         except ValidationError as error:
             return error
         return None
-
-    def save(self, task: Task) -> None:
-        if self.is_changed():
-            try:
-                writer.write([writer.Edit(task, after=self.waits())])
-            except ValidationError:  # a prerequisite was deleted after the check
-                raise ConcurrentEdit from None
 
 
 EdgeFormSet: Any = forms.formset_factory(

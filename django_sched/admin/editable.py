@@ -1,5 +1,6 @@
 """Editing that writes only what its user changed, however long the form was open."""
 
+from collections.abc import Iterable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +89,10 @@ class MergingForm(ModelForm):
         """The keys of the snapshot that saving changes."""
         return [name for name, value in snapshot(self.instance).items() if value != self.stored[name]]
 
+    def write(self, stored: Any, names: Iterable[str]) -> None:
+        """Store a new object, or else these fields over the `stored` one, which is locked."""
+        self.instance.save(update_fields=names if stored.pk else None)
+
 
 class EditableAdmin(SchedAdmin):
     """For a model whose form is a `MergingForm`."""
@@ -103,11 +108,13 @@ class EditableAdmin(SchedAdmin):
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         if not change:
-            obj.save()
+            form.write(obj, ())
             return
         changes = form.changes()
         row = locks.for_update(self.model.objects.filter(pk=obj.pk))
-        current = [form.take_snapshot(each) for each in unreadable.read(row)]
-        if not current or any(current[0][name] != form.stored[name] for name in changes):
+        if not (stored := next(iter(unreadable.read(row)), None)):
             raise ConcurrentEdit
-        obj.save(update_fields={*snapshot(obj).keys() & changes, *getattr(obj, "unreadable", ())})
+        current = form.take_snapshot(stored)
+        if any(current[name] != form.stored[name] for name in changes):
+            raise ConcurrentEdit
+        form.write(stored, {*snapshot(obj).keys() & changes, *getattr(obj, "unreadable", ())})

@@ -1,21 +1,26 @@
 """The form in which a task is added or edited."""
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 from zoneinfo import available_timezones
 
 from django import forms
 from django.conf import settings
 from django.contrib.admin import AdminSite
+from django.core.exceptions import ValidationError
+from django.forms.models import construct_instance
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext
 
 from django_sched import actions, conf
 from django_sched.admin.arguments import ArgumentsForm
+from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.edges import EdgeFormSet, edges_of
 from django_sched.admin.editable import MergingForm, Snapshot
 from django_sched.admin.fields import JSONField, SuggestingInput, TextField, date_and_time, options
+from django_sched.editing import checking, writer
 from django_sched.models import Task
 
 DEFAULTED = ("catch_up", "retries", "retry_delay", "priority", "on_closed_day")
@@ -120,11 +125,33 @@ class TaskForm(MergingForm):
                 self.cleaned_data[name] = at.replace(tzinfo=timezone.get_default_timezone())
         super().clean()
         self._clean_arguments()
-        self.edges.check(self.instance, self.cleaned_data.get("schedule", ""))
-        self.instance.fans_out = any(wait.for_each for wait in self.edges.waits())
-        if any(self.edges.errors) or self.edges.non_form_errors():
-            self.add_error(None, gettext("Check the prerequisites."))
+        self.edges.check(self.instance)
         return self.cleaned_data
+
+    def _post_clean(self) -> None:
+        """Check the task with the page's prerequisites. Django's own step would use the stored ones."""
+        task = construct_instance(self, self.instance)
+        with_edges = partial(checking.check, task, self.edges.waits())
+        for check in (with_edges, task.validate_constraints, task.validate_unique):
+            try:
+                check({field.name for field in task._meta.fields} - self.cleaned_data.keys())
+            except ValidationError as error:
+                errors = error.message_dict
+                if (after := errors.pop("after", None)) and not self.edges.has_errors():
+                    self.edges.non_form_errors().extend(after)
+                self.add_error(None, ValidationError(errors))
+        if self.edges.has_errors():
+            self.add_error(None, gettext("Check the prerequisites."))
+
+    def write(self, stored: Task, names: Iterable[str]) -> None:
+        after = self.edges.waits() if self.edges.is_changed() else None
+        try:
+            writer.write([writer.Edit(stored, {name: getattr(self.instance, name) for name in names}, after)])
+        except ValidationError as error:
+            # Since the check, someone has taken the name or deleted a prerequisite.
+            if isinstance(error, writer.Conflict) or "after" in getattr(error, "error_dict", ()):
+                raise ConcurrentEdit from None
+            raise
 
     def _clean_arguments(self) -> None:
         form, typed = self.arguments, self.cleaned_data

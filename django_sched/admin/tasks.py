@@ -478,7 +478,7 @@ class TaskAdmin(EditableAdmin):
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
-        form.edges.save(task := form.instance)
+        task = form.instance
         if task.on_timeout and not task.timeout:
             text = _("The task has no timeout, so its callback will never be called.")
             self.message_warning(request, text)

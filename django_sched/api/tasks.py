@@ -4,9 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from copy import copy
-from dataclasses import replace
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import date, datetime, timedelta, tzinfo
 from functools import cache
 from itertools import chain, count, islice
 from secrets import randbelow
@@ -18,17 +16,17 @@ from django.db import OperationalError, transaction
 from django.db.models import QuerySet, prefetch_related_objects
 from django.utils.translation import gettext as _
 
-from django_sched import schedules
-from django_sched.editing import writer
+from django_sched import actions, schedules
+from django_sched.editing import checking, writer
 from django_sched.editing.scheduled import TaskRef as TaskRef
 from django_sched.editing.scheduled import Wait
-from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, task_key
+from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
 from django_sched.models import Calendar, Task, locks, pauses
 from django_sched.models.database import alias, batched, read, utcnow, writing
 from django_sched.models.forecast import forecast
 from django_sched.models.tags import clean_tags
-from django_sched.models.task import FIELDS, default_overlap
-from django_sched.models.validation import check_edges, group_warning, parsed_schedule
+from django_sched.models.task import FIELDS
+from django_sched.models.validation import group_warning, parsed_schedule
 from django_sched.text.user_input import as_text, moment
 
 After = Iterable[Wait | TaskRef] | Wait | TaskRef
@@ -61,7 +59,7 @@ def _add(entries: list[dict[str, Any]], *, bulk: bool) -> list[Task]:
     A given name then exists, and is updated. A default name is not worth waiting for, so another is chosen.
     """
     for entry in entries:
-        entry["name"] = writer.given_name(entry)
+        entry["name"] = checking.given_name(entry)
         for name in entry.keys() & {"after", "tags"}:
             if isinstance(entry[name], Iterator):  # it may be read twice
                 entry[name] = list(entry[name])
@@ -89,11 +87,9 @@ def _store(entries: list[dict[str, Any]], *, bulk: bool, contended: bool) -> lis
     for number, entry in enumerate(entries, 1):
         try:
             stored = existing.get(entry["name"])
-            task = copy(stored) if stored else Task()
-            values = {name: value for name, value in entry.items() if name not in ("after", "for_each")}
-            writer.fill(task, values, calendar_for)
-            task.name = task.name or default_names.take(task.action or "task")
-            edit = _checked_edit(entry, task, stored, waits.get(task.pk, []))
+            name = entry["name"] or default_names.take(entry.get("action"))
+            own_waits = waits[stored.pk] if stored else []
+            edit = checking.checked_edit(entry | {"name": name}, calendar_for, stored, own_waits)
             if edits.setdefault(edit.task.name, edit) is not edit:
                 raise ValidationError({"name": _("Two entries have this name.")})
         except ValidationError as error:
@@ -109,68 +105,6 @@ def _store(entries: list[dict[str, Any]], *, bulk: bool, contended: bool) -> lis
     return [edit.task for edit in edits.values()]
 
 
-def _checked_edit(entry: dict[str, Any], task: Task, stored: Task | None, stored_waits: list[Wait]) -> Edit:
-    """Check a task that is filled in from this entry."""
-    try:
-        waits = _waits(entry, stored_waits)
-    except ValidationError as error:
-        raise ValidationError({"after": error.messages}) from None
-    edges, names = stored_waits if waits is None else waits, [name for name in entry if name in FIELDS]
-    if stored and not stored.enabled and "enabled" not in entry and _has_new_time(task, stored):
-        task.enabled = True
-        names.append("enabled")
-    task.fans_out = any(wait.for_each for wait in edges)
-    task.clean_fields()
-    task.fans_out, task.overlap = None, task.overlap or default_overlap(task.schedule)
-    try:
-        check_edges(task.schedule, edges)
-    except ValidationError as error:
-        raise ValidationError({"after": error.messages}) from None
-    return Edit(stored or task, {name: getattr(task, name) for name in names if stored}, waits)
-
-
-def _waits(entry: dict[str, Any], stored: list[Wait]) -> list[Wait] | None:
-    """The prerequisites that `after` and `for_each` ask for, or None if neither is passed."""
-    after, source = entry.get("after"), entry.get("for_each")
-    if after is None and "for_each" not in entry:
-        return None
-    waits = (
-        [replace(wait, for_each=False) for wait in stored] if after is None else writer.checked_waits(after)
-    )
-    if any(map(callable, [source, *(wait.task for wait in waits)])):
-        raise ValidationError(_("Give the prerequisite's task or name, not its function."))
-    if source is not None:
-        if isinstance(source, bool) or not isinstance(source, Task | int | str):
-            raise ValidationError(_("for_each takes the one task whose result is the list, or its name."))
-        return writer.fanned_out(waits, source, _aliases(source, waits))
-    if "for_each" not in entry and not any(wait.for_each for wait in waits):
-        for kept in (wait.task for wait in stored if wait.for_each):  # for as long as it is a prerequisite
-            return writer.fanned_out(waits, kept, _aliases(kept, waits))[: len(waits)]
-    return waits
-
-
-def _aliases(source: Any, waits: list[Wait]) -> set[Any]:
-    """The id and name of a task. It is only looked up if the waits might name it in the other way."""
-    key = task_key(source)
-    if all(type(task_key(wait.task)) is type(key) for wait in waits):
-        return {key}
-    found = find_tasks([key], Task.objects.only("name")).get(key)
-    return {found.pk, found.name} if found else {key}
-
-
-def _has_new_time(task: Task, stored: Task) -> bool:
-    """Whether a task is given an `@at` time that it did not have."""
-
-    def instant(each: Task) -> datetime | None:
-        with suppress(ValidationError):
-            if schedules.kind_of(each.schedule) == "at":
-                schedule = schedules.parse(each.schedule, str(each.timezone or ""))
-                return schedule.next_after(datetime(1900, 1, 1, tzinfo=UTC))
-        return None
-
-    return instant(task) not in (None, instant(stored))
-
-
 class _DefaultNames:
     """Free names for an action: `path`, then `path 2`, `path 3` and so on, or else random ones."""
 
@@ -178,8 +112,11 @@ class _DefaultNames:
         self.reserved, self.random = reserved, random
         self.supplies: dict[str, Iterator[str]] = {}
 
-    def take(self, path: str) -> str:
-        path = path[:180]
+    def take(self, action: Any) -> str:
+        try:
+            path = actions.path_of(action)[:180]
+        except ValidationError:
+            return "task"  # it is never stored: the check refuses the action
         if self.random:  # these sort after the numbered names, clear of the gaps that InnoDB has just locked
             return f"{path} no. {randbelow(10**12)}"
         return next(self.supplies.setdefault(path, self._supply(path)))
@@ -277,5 +214,7 @@ def preview(
     """The schedule that a task with these fields would have."""
     task = Task(schedule=schedule, timezone=timezone)
     task.on_closed_day = FIELDS["on_closed_day"].clean(on_closed_day, task)
-    writer.fill(task, {"calendar": calendar}, lambda it: it if isinstance(it, Calendar) else get_calendar(it))
+    checking.fill(
+        task, {"calendar": calendar}, lambda it: it if isinstance(it, Calendar) else get_calendar(it)
+    )
     return parsed_schedule(task)

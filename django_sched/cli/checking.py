@@ -13,10 +13,11 @@ from django_sched import health, schedules
 from django_sched.cli.arguments import Subcommands
 from django_sched.cli.console import Console, Exit
 from django_sched.declarations import Locked, find, rehearsed
+from django_sched.editing.checking import faults
 from django_sched.models import Calendar, Dependency, Run, SetAside, Task
 from django_sched.models.database import batched, read, utcnow
 from django_sched.models.forecast import forecast
-from django_sched.models.validation import faults, group_warning
+from django_sched.models.validation import group_warning
 from django_sched.rules.states import UNFINISHED
 
 

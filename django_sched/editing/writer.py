@@ -1,4 +1,4 @@
-"""Finds and writes tasks with their edges, for the API, declarations and imports.
+"""Finds and writes tasks with their edges, for the API, declarations, imports and the admin.
 
 A write locks only the tasks that it changes. It takes the graph's lock only to give an existing task a new
 prerequisite: nothing can depend on a task that is not committed yet, so a new one cannot close a cycle.
@@ -8,8 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,6 @@ from django.core.exceptions import ValidationError
 from django.db import IntegrityError, connections, models
 from django.utils.translation import gettext as _
 
-from django_sched import actions
 from django_sched.editing.scheduled import TaskRef, Wait
 from django_sched.models import Calendar, Dependency, Run, Task, dependency, locks
 from django_sched.models.command import notify
@@ -27,7 +25,6 @@ from django_sched.models.dependency import EDGE_FIELDS
 from django_sched.models.derived import CALENDAR_FIELDS, lock_calendars
 from django_sched.models.fields import StorageCheck
 from django_sched.models.task import FIELDS
-from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, quoted
 
 BATCH_ROWS = 1_000
@@ -113,14 +110,6 @@ def task_key(task: Any) -> Any:
     return (as_text(task) if isinstance(task, str) else str(task)).strip()
 
 
-def given_name(fields: Mapping[str, Any]) -> str:
-    """The name in the arguments of `api.add` or `@api.scheduled`, or "" if they have none."""
-    try:
-        return "" if fields.get("name") is None else as_text(fields["name"]).strip()
-    except ValidationError as error:
-        raise ValidationError({"name": error}) from None
-
-
 def get_calendar(calendar: Any) -> Calendar:
     """The stored calendar for a `Calendar` or a name."""
     name, saved = str(calendar).strip(), isinstance(calendar, Calendar) and calendar.pk
@@ -132,55 +121,13 @@ def get_calendar(calendar: Any) -> Calendar:
     raise ValidationError({"calendar": _("There is no calendar %s.") % quoted(name) + " " + hint})
 
 
-def fill(task: Task, values: Mapping[str, Any], calendar_for: Callable[[Any], Calendar]) -> None:
-    """Set a task's fields from the arguments of `api.add` or `@api.scheduled`."""
-    for name, value in values.items():
-        if name not in FIELDS:
-            likely = (
-                ", ".join(get_close_matches(str(name), [*FIELDS, "after", "for_each"], 1))
-                or f"kwargs={{{name!r}: ...}}"
-            )
-            raise ValidationError({name: _("A task has no such field. Did you mean %s?") % likely})
-        if name == "schedule" and isinstance(value, timedelta):
-            value = f"@every {format_duration(value)}"
-        if name == "calendar":
-            if not isinstance(value, Calendar | str | None):
-                raise ValidationError({name: _("Give a calendar or its name.")})
-            value = calendar_for(value) if value else None
-        if name in ("action", "on_timeout") and value:
-            try:
-                value = actions.path_of(value)
-            except ValidationError as error:
-                raise ValidationError({name: error}) from None
-        setattr(task, name, value)
-
-
-def checked_waits(after: Any) -> list[Wait]:
-    """Check the `after` of `api.add` or `@api.scheduled`, which is one prerequisite or several."""
-    waits = []
-    for item in after if isinstance(after, Iterable) and not isinstance(after, str) else [after]:
-        wait = item if isinstance(item, Wait) else Wait(item)
-        edge = Dependency(**_options(wait) | {"delay": wait.delay or None})
-        edge.clean_fields(exclude=["task", "prerequisite"])
-        waits.append(Wait(wait.task, **_options(edge)))
-    return waits
-
-
-def fanned_out(waits: Iterable[Wait], source: Any, aliases: Collection[Any]) -> list[Wait]:
-    """Set `for_each` on the wait that names `source` by one of its `aliases`, or else add one."""
-    waits = list(waits)
-    if not any(task_key(wait.task) in aliases for wait in waits):
-        return [*waits, Wait(source, for_each=True)]
-    return [replace(wait, for_each=True) if task_key(wait.task) in aliases else wait for wait in waits]
-
-
 def stored_waits(task_ids: Collection[int]) -> dict[int, list[Wait]]:
     """The prerequisites of each of these tasks, which the waits name by id."""
     edges = _stored_edges(task_ids, Dependency.objects.all())
-    return {pk: [Wait(other, **_options(edge)) for other, edge in own.items()] for pk, own in edges.items()}
+    return {pk: [Wait(other, **options_of(edge)) for other, edge in own.items()] for pk, own in edges.items()}
 
 
-def _options(edge: Wait | Dependency) -> dict[str, Any]:
+def options_of(edge: Wait | Dependency) -> dict[str, Any]:
     return {name: getattr(edge, name) for name in EDGE_FIELDS}
 
 
@@ -294,7 +241,7 @@ def _wanted_edges(edits: Collection[Edit]) -> Edges:
             if prerequisite.pk in own:
                 raise ValidationError(_("%s is listed twice.") % prerequisite.name)
             own[prerequisite.pk] = Dependency(
-                task_id=edit.task.pk, prerequisite_id=prerequisite.pk, **_options(wait)
+                task_id=edit.task.pk, prerequisite_id=prerequisite.pk, **options_of(wait)
             )
     return edges
 
@@ -308,7 +255,7 @@ def _stored_edges(task_ids: Collection[int], among: models.QuerySet[Dependency])
 
 
 def _differs(stored: Dependency, wanted: Dependency) -> bool:
-    return bool(stored.unreadable) or _options(stored) != _options(wanted)
+    return bool(stored.unreadable) or options_of(stored) != options_of(wanted)
 
 
 def _same_edges(stored: Mapping[int, Dependency], wanted: Mapping[int, Dependency]) -> bool:

@@ -144,9 +144,6 @@ class Task(Readable):
     paused_with = models.TextField(blank=True, default="", db_default="", editable=False)
     stays_paused = models.BooleanField(default=False, db_default=False, editable=False)
 
-    fans_out: bool | None = None
-    """Whether validation expects an item before `args`. With None, the stored edges decide."""
-
     objects = derived.TaskQuerySet.as_manager()
 
     class Meta:
@@ -197,8 +194,11 @@ class Task(Readable):
         """This task as the database has it now."""
         return next(iter(read(Task.objects.using(using).filter(pk=self.pk))), None) if self.pk else None
 
-    def clean_fields(self, exclude: Any = None) -> None:
-        """Check the values. Unlike `clean()`, this gives a form errors only for its own fields."""
+    def clean_fields(self, exclude: Any = None, *, fans_out: bool | None = None) -> None:
+        """Check the values. Unlike `clean()`, this gives a form errors only for its own fields.
+
+        Pass `fans_out` if the task is about to get other prerequisites than its stored ones.
+        """
         validation.tidy(self)
         errors: dict[str, Any] = validation.type_problems(self, exclude or ())
         try:
@@ -206,7 +206,7 @@ class Task(Readable):
             super().clean_fields({"args", "kwargs", "calendar", *errors, *(exclude or ())})
         except ValidationError as error:
             errors |= error.update_error_dict({})
-        errors |= validation.problems(self, skip={*errors, *(exclude or ())})
+        errors |= validation.problems(self, {*errors, *(exclude or ())}, fans_out)
         if errors:
             raise ValidationError(errors)
 

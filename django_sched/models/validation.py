@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from copy import copy
 from datetime import date, datetime, time, timedelta
 from difflib import get_close_matches
 from functools import cache, partial
@@ -16,55 +15,18 @@ from django.db import models
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits, schedules
-from django_sched.models import dependency
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
-from django_sched.rules.states import Needs, OnFailure
 from django_sched.schedules.zones import one_instant
 from django_sched.text.user_input import as_text, moment, quoted
 
 if TYPE_CHECKING:
-    from django_sched.editing.scheduled import Wait
-    from django_sched.models.dependency import Dependency
     from django_sched.models.task import Task
 
 ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 PERIOD = {"starts_at": time.min, "ends_at": time(23, 59, 59)}
 """What time of day a bare date means in each field."""
-
-
-def faults(task: "Task", edges: "Collection[Dependency | Wait]") -> dict[str, str]:
-    """Why a stored or imported task cannot run: the cause for each field at fault."""
-    trial = copy(task)
-    trial.enabled = False  # an @at that has passed is over, not broken
-    trial.fans_out = any(edge.for_each for edge in edges)
-    found = {}
-    try:
-        trial.clean_fields()
-    except ValidationError as error:
-        found = {field: " ".join(texts) for field, texts in error.message_dict.items()}
-    try:
-        check_edges(task.schedule, edges)
-    except ValidationError as error:
-        found["after"] = error.messages[0]
-    return found | dict(task.unreadable)
-
-
-def check_edges(schedule: str, edges: "Collection[Dependency | Wait]") -> None:
-    """Check a task's prerequisites as a whole. It makes no query, so cycles are left to the writer."""
-    dependency.check_size(len(edges))
-    if not edges and schedules.is_after(schedule):
-        raise ValidationError(_("An @after task needs a prerequisite. Add one, or change its schedule."))
-    sources = [edge for edge in edges if edge.for_each]
-    if len(sources) > 1:
-        raise ValidationError(_("A task can run for each item of only one prerequisite."))
-    if sources and (sources[0].on_failure, sources[0].needs) != (OnFailure.STOP, Needs.LATEST):
-        message = _(
-            "To run for each item of a result, a task needs one completed run of that prerequisite. "
-            'Keep on_failure="stop" and needs="latest" there.'
-        )
-        raise ValidationError(message)
 
 
 def group_warning(group: str) -> str:
@@ -136,10 +98,11 @@ def localized(name: str, value: Any, timezone: str) -> Any:
     return value
 
 
-def problems(task: "Task", skip: set[str]) -> dict[str, ValidationError]:
+def problems(task: "Task", skip: set[str], fans_out: bool | None) -> dict[str, ValidationError]:
     """An error for each field that has one. A check is left out if a field that it reads is unusable."""
     found: dict[str, ValidationError] = {}
-    for fields, check in CHECKS:
+    call = ("args", "kwargs", "action"), lambda task: _check_call(task, task.kwargs, fans_out)
+    for fields, check in [*CHECKS, call]:
         if skip.isdisjoint(fields) and found.keys().isdisjoint(fields):
             try:
                 check(task)
@@ -172,10 +135,6 @@ def _schedule(task: "Task") -> None:
         task.schedule = schedule.text  # the usual spelling of "@ At" and the like, and a rule on one line
     if schedule.kind == "at":
         _check_year(schedule.next_after(utcnow()))
-
-
-def _calendar(task: "Task") -> None:
-    parsed_schedule(task)
 
 
 def parsed_schedule(task: "Task") -> schedules.Schedule:
@@ -277,19 +236,16 @@ def _kwargs(task: "Task") -> None:
     task.kwargs = _json(task.kwargs, dict)
 
 
-def checked_kwargs(task: "Task", own: Any) -> dict[str, Any]:
+def checked_kwargs(task: "Task", own: Any, fans_out: bool | None = None) -> dict[str, Any]:
     """Check the keyword arguments that a run lays over its task's. Returns them as they would be stored."""
     cleaned: dict[str, Any] = _json(own, dict)
-    _check_call(task, _json(task.kwargs | cleaned, dict))
+    _check_call(task, _json(task.kwargs | cleaned, dict), fans_out)
     return cleaned
 
 
-def _arguments(task: "Task") -> None:
-    _check_call(task, task.kwargs)
-
-
-def _check_call(task: "Task", kwargs: dict[str, Any]) -> None:
-    action, fans_out = actions.resolve(task.action), task.fans_out
+def _check_call(task: "Task", kwargs: dict[str, Any], fans_out: bool | None) -> None:
+    """A task that fans out is passed an item before its `args`. With None, its stored edges decide."""
+    action = actions.resolve(task.action)
     if fans_out is None:
         fans_out = bool(task.pk) and task.dependencies.filter(for_each=True).exists()
     if not fans_out:
@@ -338,7 +294,7 @@ def _alert_emails(task: "Task") -> None:
             raise ValidationError(_("%r is not an email address.") % address) from None
 
 
-CHECKS: list[tuple[tuple[str, ...], Callable[["Task"], None]]] = [
+CHECKS: list[tuple[tuple[str, ...], Callable[["Task"], object]]] = [
     *(((name,), partial(_time, name)) for name in ("starts_at", "ends_at")),
     (("restarted_at",), _restarted_at),
     (("description",), _description),
@@ -346,11 +302,10 @@ CHECKS: list[tuple[tuple[str, ...], Callable[["Task"], None]]] = [
     (("timezone",), _timezone),
     (("schedule",), _schedule),
     (("schedule", "timezone"), _not_in_the_past),
-    (("calendar", "on_closed_day", "schedule", "timezone", "starts_at"), _calendar),
+    (("calendar", "on_closed_day", "schedule", "timezone", "starts_at"), parsed_schedule),
     (("action",), _action),
     (("args",), _args),
     (("kwargs",), _kwargs),
-    (("args", "kwargs", "action"), _arguments),
     (("timeout",), _timeout),
     (("on_timeout",), _on_timeout),
     (("ends_at", "starts_at"), _period),

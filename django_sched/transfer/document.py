@@ -12,6 +12,7 @@ from django.db import models
 from django.utils.translation import gettext as _
 
 from django_sched import declarations, limits
+from django_sched.editing.checking import faults
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import get_calendar
 from django_sched.models import Calendar, Cursor, Task
@@ -21,7 +22,7 @@ from django_sched.models.dependency import EDGE_FIELDS
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
-from django_sched.models.validation import ESCAPED_NUL, PERIOD, faults, localized
+from django_sched.models.validation import ESCAPED_NUL, PERIOD, localized
 from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, quoted, tidy
 from django_sched.transfer.entries import Entry, Progress, Waits

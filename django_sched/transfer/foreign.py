@@ -16,6 +16,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.utils.translation import gettext as _
 
 from django_sched import schedules
+from django_sched.editing.checking import check
 from django_sched.models import Task
 from django_sched.models.database import utcnow
 from django_sched.rules.states import Overlap
@@ -109,7 +110,7 @@ def _entry(draft: Draft, group: str | None) -> Entry:
     task.description = "\n".join(filter(None, [task.description, *lost, *notes]))
     given = [task.args, task.kwargs]
     try:
-        task.clean_fields()
+        check(task, ())
     except ValidationError as error:
         causes = [f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items()]
         raise ValidationError(causes) from None
