@@ -24,7 +24,7 @@ from django.utils.translation import gettext as _
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
-from django_sched.editing.scheduled import Note, TaskRef, Wait, notes
+from django_sched.editing.scheduled import Use, TaskRef, Wait, uses
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
 from django_sched.models import Calendar, Declaration, Task, locks, pauses
 from django_sched.models.database import UNREADABLE, alias, batched, read, writing
@@ -71,17 +71,17 @@ def find() -> Found:
         except ValidationError as error:
             if error.__cause__:  # otherwise there is no such module
                 found.unimportable[module] = error.messages[0]
-    named = [(_name(note), note) for note in notes() if note.module in modules]
+    named = [(_name(use), use) for use in uses() if use.module in modules]
     hint = _("It is declared in %s, where no scheduler looks. Move it to a jobs module of one of your apps.")
-    found.stray = [(_name(note), hint % note.module) for note in notes() if note.module not in modules]
-    names_by_path, uses = defaultdict(list), Counter(name for name, _note in named)
-    for name, note in named:
-        names_by_path[_path(note.target)].append(name)
-    for name, note in named:
+    found.stray = [(_name(use), hint % use.module) for use in uses() if use.module not in modules]
+    names_by_path, counts = defaultdict(list), Counter(name for name, _use in named)
+    for name, use in named:
+        names_by_path[_path(use.target)].append(name)
+    for name, use in named:
         try:
-            if uses[name] > 1:
+            if counts[name] > 1:
                 raise ValidationError(_("Another declaration has this name. Give each its own name=."))
-            found.tasks[name] = _checked(name, note, names_by_path)
+            found.tasks[name] = _checked(name, use, names_by_path)
         except ValidationError as error:
             found.invalid += [(name, text) for text in _sentences(error)]
     _put_in_order(found)
@@ -101,28 +101,28 @@ def _path(target: Any) -> str:
         return repr(target)
 
 
-def _name(note: Note) -> str:
+def _name(use: Use) -> str:
     with suppress(ValidationError):  # `_checked` says why
-        return given_name(note.fields) or _path(note.target)
-    return repr(note.fields["name"])
+        return given_name(use.fields) or _path(use.target)
+    return repr(use.fields["name"])
 
 
-def _checked(name: str, note: Note, names_by_path: dict[str, list[str]]) -> Declared:
-    if not note.fields["schedule"]:
+def _checked(name: str, use: Use, names_by_path: dict[str, list[str]]) -> Declared:
+    if not use.fields["schedule"]:
         raise ValidationError(_('Give a schedule, as in @api.scheduled("0 2 * * *").'))
-    waits = checked_waits([] if note.after in (None, "") else note.after)
-    source = note.fields.get("for_each")
-    arguments = note.fields | {
-        "name": given_name(note.fields) or name,
-        "action": note.target,
+    waits = checked_waits([] if use.after in (None, "") else use.after)
+    source = use.fields.get("for_each")
+    arguments = use.fields | {
+        "name": given_name(use.fields) or name,
+        "action": use.target,
         "after": [replace(wait, task=_prerequisite(wait.task, names_by_path)) for wait in waits],
         "for_each": None if source is None else _prerequisite(source, names_by_path),
         # An @at time is refused once it has passed, unless disabled. A declaration must stay valid then.
         "enabled": False,
     }
     edit = checked_edit(arguments, _always_open)
-    edit.task.enabled = FIELDS["enabled"].to_python(note.fields.get("enabled", True))
-    return Declared(note.module, values_of(edit.task), {str(wait.task): wait for wait in edit.after or ()})
+    edit.task.enabled = FIELDS["enabled"].to_python(use.fields.get("enabled", True))
+    return Declared(use.module, values_of(edit.task), {str(wait.task): wait for wait in edit.after or ()})
 
 
 def _always_open(calendar: Calendar | str) -> Calendar:
@@ -174,17 +174,12 @@ def store(found: Found) -> list[str]:
 
     It waits only briefly for a lock. That task's sentence is then a `Locked`, and the others are stored.
     """
-    stored, problems = _read(), []
-    if not _is_stored(found, stored):
-        text = _("%(name)s was not stored: %(cause)s")
-        problems = [
-            type(cause)(text % {"name": name, "cause": cause}) for name, cause in _store_all(found).items()
-        ]
-        stored = _read()
+    text = _("%(name)s was not stored: %(cause)s")
+    problems = [type(cause)(text % {"name": name, "cause": cause}) for name, cause in _store_all(found).items()]
     text = _("%(name)s is overridden in a way that no longer fits. Edit or reset it. %(cause)s")
     return problems + [
         text % {"name": each.task.name, "cause": cause}
-        for each in stored.values()
+        for each in _read().values()
         if not each.retired and each.overridden_fields()
         for cause in faults(each.task, read(each.task.dependencies.all())).values()
     ]
@@ -194,7 +189,7 @@ def store(found: Found) -> list[str]:
 def rehearsed(found: Found) -> Iterator[dict[str, str]]:
     """Store the declarations, yield the cause of each refusal by name, and then roll back."""
     with writing():
-        yield {} if _is_stored(found, _read()) else _store_all(found)
+        yield _store_all(found)
         transaction.set_rollback(True, alias())
 
 
@@ -232,22 +227,6 @@ def _read() -> Stored:
     return {declarations[pk].defaults["name"]: declarations[pk] for pk in tasks}
 
 
-def _is_stored(found: Found, stored: Stored) -> bool:
-    try:
-        return not _gone(found, stored) and all(
-            _matches(declared, stored) for declared in found.tasks.values()
-        )
-    except ValidationError:
-        return False
-
-
-def _matches(declared: Declared, stored: Stored) -> bool:
-    declaration = stored.get(declared.values["name"])
-    if not declaration or declaration.retired:
-        return False
-    return (declaration.module, declaration.defaults) == (declared.module, _defaults(declared, stored))
-
-
 def _gone(found: Found, stored: Stored) -> Stored:
     """The declarations that the code no longer has. One that is broken, or whose module is, has not gone."""
     named = {*found.tasks, *dict(found.invalid)}
@@ -261,11 +240,10 @@ def _gone(found: Found, stored: Stored) -> Stored:
 
 def _store_all(found: Found) -> dict[str, str]:
     """Store each change in a savepoint of its own. Returns the cause of each refusal, by name."""
-    with writing():
-        stored = _read()
-        steps = {name: partial(_retire, declaration) for name, declaration in _gone(found, stored).items()}
-        steps |= {name: partial(_store, declared, stored) for name, declared in found.tasks.items()}
-        return {name: cause for name, step in steps.items() if (cause := _refusal(step))}
+    stored = _read()
+    steps = {name: partial(_retire, declaration) for name, declaration in _gone(found, stored).items()}
+    steps |= {name: partial(_store, declared, stored) for name, declared in found.tasks.items()}
+    return {name: cause for name, step in steps.items() if (cause := _refusal(step))}
 
 
 def _refusal(step: Callable[[], None]) -> str:
@@ -304,17 +282,19 @@ def _retire(declaration: Declaration) -> None:
 
 
 def _store(declared: Declared, stored: Stored) -> None:
-    if _matches(declared, stored):
-        return
-    defaults = _defaults(declared, stored)
+    edges = {_task_id(name, stored): wait for name, wait in declared.after.items()}
+    defaults = {**declared.values, "after": edge_values(edges)}
     declaration, values = stored.get(defaults["name"]), dict(defaults)
+    unchanged = declaration and (declaration.module, declaration.defaults) == (declared.module, defaults)
+    if declaration and unchanged and not declaration.retired:
+        return
     with _changing(declaration) as task:
         if declaration:
             declaration.defaults = completed(declaration.defaults)  # old code may have run since `migrate`
             for name in declaration.overridden_fields():
                 del values[name]
             if "enabled" not in values and not (task.enabled or task.paused_with or declaration.retired):
-                # Note that a person paused it, which would no longer show if the code came to agree.
+                # Use that a person paused it, which would no longer show if the code came to agree.
                 pauses.pause(Task.objects.filter(pk=task.pk), pauses.NAME)
             if declaration.retired:  # it comes back as it was, unless only the code has changed `enabled`
                 enabled = task.enabled or declaration.paused_by_retirement
@@ -329,19 +309,11 @@ def _store(declared: Declared, stored: Stored) -> None:
     stored[defaults["name"]] = declaration
 
 
-def _defaults(declared: Declared, stored: Stored) -> dict[str, Any]:
-    edges = {_task_id(name, stored): wait for name, wait in declared.after.items()}
-    return {**declared.values, "after": edge_values(edges)}
-
-
 def _task_id(name: str, stored: Stored) -> int:
-    declaration = stored.get(name)
-    return declaration.task_id if declaration and not declaration.retired else _named(name).pk
-
-
-def _named(name: str) -> Task:
+    if (declaration := stored.get(name)) and not declaration.retired:
+        return declaration.task_id
     try:
-        return get_task(name)
+        return get_task(name).pk
     except Task.DoesNotExist as error:
         raise ValidationError(str(error)) from None
 

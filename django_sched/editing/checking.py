@@ -81,7 +81,7 @@ def checked_edit(
     """The edit that the arguments of `api.add` or `@api.scheduled` ask for, of a new task or a stored one."""
     task = copy(stored) if stored else Task()
     values = {name: value for name, value in arguments.items() if name not in ("after", "for_each")}
-    fill(task, values, calendar_for)
+    _fill(task, values, calendar_for)
     if stored and not stored.enabled and "enabled" not in values and _has_new_time(task, stored):
         task.enabled = values["enabled"] = True
     try:
@@ -100,7 +100,7 @@ def given_name(fields: Mapping[str, Any]) -> str:
         raise ValidationError({"name": error}) from None
 
 
-def fill(task: Task, values: Mapping[str, Any], calendar_for: Callable[[Any], Calendar]) -> None:
+def _fill(task: Task, values: Mapping[str, Any], calendar_for: Callable[[Any], Calendar]) -> None:
     """Set a task's fields from the arguments of `api.add` or `@api.scheduled`."""
     for name, value in values.items():
         if name not in FIELDS:

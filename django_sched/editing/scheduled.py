@@ -1,6 +1,6 @@
 """`@scheduled` and `Wait`, which jobs modules use as they are imported. Django need not be set up.
 
-`@scheduled` only takes notes: `declarations` checks and stores them once everything is imported.
+`@scheduled` only records its uses: `declarations` checks and stores them once everything is imported.
 """
 
 import inspect
@@ -30,7 +30,7 @@ class Wait:
 
 
 @dataclass(eq=False)
-class Note:
+class Use:
     """One use of `@scheduled`."""
 
     module: str
@@ -41,7 +41,7 @@ class Note:
     fields: dict[str, Any]
 
 
-_notes: list[Note] = []
+_uses: list[Use] = []
 
 
 def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T], T]:
@@ -49,19 +49,19 @@ def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T],
     if callable(schedule):  # a bare `@api.scheduled`, which the system check reports
         return scheduled("")(schedule)
 
-    def note(target: T) -> T:
+    def record(target: T) -> T:
         # The target is not asked for its module: touching a lazy Celery task would finalize its app.
         frame = inspect.currentframe()
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         names = frame.f_globals if frame else {}
         values = {"schedule": schedule, **fields}
-        _notes.append(Note(names.get("__name__", ""), names.get("__spec__"), target, after, values))
+        _uses.append(Use(names.get("__name__", ""), names.get("__spec__"), target, after, values))
         return target
 
-    return note
+    return record
 
 
-def notes() -> list[Note]:
-    """The notes so far, without those of an import that failed, or that a reload has replaced."""
-    return [note for note in _notes if getattr(sys.modules.get(note.module), "__spec__", ...) is note.spec]
+def uses() -> list[Use]:
+    """The uses so far, without those of an import that failed, or that a reload has replaced."""
+    return [use for use in _uses if getattr(sys.modules.get(use.module), "__spec__", ...) is use.spec]
