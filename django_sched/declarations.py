@@ -24,7 +24,7 @@ from django.utils.translation import gettext as _
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
-from django_sched.editing.scheduled import Use, TaskRef, Wait, uses
+from django_sched.editing.scheduled import TaskRef, Use, Wait, uses
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
 from django_sched.models import Calendar, Declaration, Task, locks, pauses
 from django_sched.models.database import UNREADABLE, alias, batched, read, writing
@@ -175,7 +175,9 @@ def store(found: Found) -> list[str]:
     It waits only briefly for a lock. That task's sentence is then a `Locked`, and the others are stored.
     """
     text = _("%(name)s was not stored: %(cause)s")
-    problems = [type(cause)(text % {"name": name, "cause": cause}) for name, cause in _store_all(found).items()]
+    problems = [
+        type(cause)(text % {"name": name, "cause": cause}) for name, cause in _store_all(found).items()
+    ]
     text = _("%(name)s is overridden in a way that no longer fits. Edit or reset it. %(cause)s")
     return problems + [
         text % {"name": each.task.name, "cause": cause}

@@ -46,14 +46,14 @@ def run_at(
     check_by(by)
     store, now = OneOffStore(), utcnow()
     given = task if isinstance(task, Task) and task.pk and kwargs is None else None  # enough as it is
-    task = given or _read_task(store, task)
+    task, fans_out = (given, None) if given else _read_task(store, task)
     run = Run(
         task_id=task.pk,
         scheduled_for=max(_checked_time(when, task, now), now),
         key=uuid4().hex if key is None else checked_key(key),
         trigger=Trigger.ONE_OFF.value,
         requested_by=str(by),
-        **own_arguments(task, kwargs),
+        **own_arguments(task, kwargs, fans_out),
     )
     is_soon = run.scheduled_for <= now + READ_AHEAD  # the scheduler finds later ones by itself
     if not is_soon and store.add_at_once(run, may_replace=key is not None):
@@ -87,11 +87,11 @@ def cancel_pending(task: TaskRef, key: Key | EllipsisType = ..., *, by: str = ""
         return cancel_runs(pending, by=by)
 
 
-def _read_task(store: OneOffStore, task: TaskRef) -> Task:
-    """Read the task with one quick query, if it is named in a usual way."""
+def _read_task(store: OneOffStore, task: TaskRef) -> tuple[Task, bool | None]:
+    """The task and, if one quick query found it, whether it fans out."""
     ref = task_key(task)
     is_plain = ref.isascii() and ref.isprintable() if isinstance(ref, str) else 0 < (ref or 0) < 2**63
-    return (is_plain and store.read_task(ref)) or get_task(task)
+    return (is_plain and store.read_task(ref)) or (get_task(task), None)
 
 
 def _remove_previous(store: OneOffStore, run: Run, at: datetime, by: str) -> None:

@@ -79,12 +79,14 @@ def get_run(run: RunRef) -> Run:
         raise Run.DoesNotExist(_("There is no run %r.") % (run,)) from None
 
 
-def own_arguments(task: Task, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def own_arguments(
+    task: Task, kwargs: Mapping[str, Any] | None, fans_out: bool | None = None
+) -> dict[str, Any]:
     """The fields of a run that has these keyword arguments of its own. They are checked like the task's."""
     if kwargs is None:
         return {}
     try:
-        own = checked_kwargs(task, kwargs)
+        own = checked_kwargs(task, kwargs, fans_out)
         check_storable(own)
     except ValidationError as error:
         raise ValidationError({"kwargs": error.messages}) from None

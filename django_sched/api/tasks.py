@@ -214,7 +214,6 @@ def preview(
     """The schedule that a task with these fields would have."""
     task = Task(schedule=schedule, timezone=timezone)
     task.on_closed_day = FIELDS["on_closed_day"].clean(on_closed_day, task)
-    checking.fill(
-        task, {"calendar": calendar}, lambda it: it if isinstance(it, Calendar) else get_calendar(it)
-    )
+    if calendar:
+        task.calendar = calendar if isinstance(calendar, Calendar) else get_calendar(calendar)
     return parsed_schedule(task)

@@ -44,8 +44,8 @@ class OneOffStore:
     def __init__(self) -> None:
         self.sql = Sql()
 
-    def read_task(self, id_or_name: int | str) -> Task | None:
-        """The task, with only the fields that are needed to check a one-off run."""
+    def read_task(self, id_or_name: int | str) -> tuple[Task, bool] | None:
+        """The task, with only the fields that are needed to check a one-off run, and whether it fans out."""
         rows = self.sql.select(
             f"""SELECT id, action, args, kwargs, timezone,
                 EXISTS (SELECT 1 FROM {{dependency}} WHERE task_id = t.id AND for_each) AS fans_out
@@ -54,8 +54,7 @@ class OneOffStore:
         )
         for pk, action, args, kwargs, zone, fans_out in rows:
             task = Task(pk=pk, action=action, args=json.loads(args), kwargs=json.loads(kwargs), timezone=zone)
-            task.fans_out = bool(fans_out)
-            return task
+            return task, bool(fans_out)
         return None
 
     def move_key(self, run: Run) -> datetime | None:
