@@ -3,6 +3,7 @@
 The others get theirs from the schedule, when it is read.
 """
 
+from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +15,30 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 def fill_intervals(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     runs = apps.get_model("django_sched", "Run")._base_manager.using(schema_editor.connection.alias)
     tasks = apps.get_model("django_sched", "Task")._base_manager.using(schema_editor.connection.alias)
+    followers = _followers(apps, schema_editor.connection.alias)
+    occurrences = runs.filter(key="", is_manual=False).order_by("scheduled_for", "attempt")
+    occurrences = occurrences.only("scheduled_for", "attempt", "trigger", "state", "covers_until")
     for task_id in tasks.exclude(schedule__iregex="^@(after|manual)").values_list("pk", flat=True):
-        own = runs.filter(task=task_id, key="", is_manual=False).order_by("scheduled_for", "attempt")
-        attempts = list(own.only("scheduled_for", "attempt", "trigger", "state", "covers_until"))
-        starts = _starts(attempts)
-        for run in attempts:
-            run.interval_start = starts.get(run.scheduled_for)
-        runs.bulk_update([run for run in attempts if run.interval_start], ["interval_start"], batch_size=200)
+        starts, pipeline = _starts(list(occurrences.filter(task=task_id))), [task_id]
+        while starts and pipeline:
+            attempts = list(occurrences.filter(task=(current := pipeline.pop())))
+            pipeline += followers[current]
+            for run in attempts:
+                run.interval_start = starts.get(run.scheduled_for)
+            runs.bulk_update(
+                [run for run in attempts if run.interval_start], ["interval_start"], batch_size=200
+            )
+
+
+def _followers(apps: Apps, alias: str) -> defaultdict[int, list[int]]:
+    """By task, the `@after` tasks whose only prerequisite it is. They have its intervals."""
+    edges = apps.get_model("django_sched", "Dependency")._base_manager.using(alias)
+    pairs = list(edges.filter(task__schedule__iexact="@after").values_list("task", "prerequisite"))
+    sizes, followers = Counter(task_id for task_id, _other in pairs), defaultdict(list)
+    for task_id, prerequisite in pairs:
+        if sizes[task_id] == 1:
+            followers[prerequisite].append(task_id)
+    return followers
 
 
 def _starts(attempts: list[Any]) -> dict[Any, Any]:

@@ -104,7 +104,7 @@ def test_new_fire_times_do_not_repeat_what_the_old_ones_covered(world, charge, e
     world.advance("5d")
     if not has_intervals:  # as in 0.2.0
         Run.objects.update(interval_start=None)
-        upgrade("fill_in_completed_intervals", "fill_in_intervals")
+        upgrade("fill_intervals", "fill_intervals")
     world.add("charge", **{"schedule": "0 2 * * *", **edit})
     world.settle()
 
