@@ -9,8 +9,9 @@ import time_machine
 
 from django_sched import api
 from django_sched.db import Stale, Store
-from django_sched.engine.control import LoopControl
 from django_sched.engine.loop import Loop
+from django_sched.engine.owner import Control
+from django_sched.engine.tick import Agenda, Quarantine
 from django_sched.executors.messages import Outcome
 from django_sched.models import Lease, Node, Run
 from django_sched.testing.driver import InlinePool, next_event
@@ -30,7 +31,7 @@ class World:
         self.results = {}
         """Task name -> a function that gives a job's result."""
         self.on_start = lambda job: None
-        self.control, self.generation = LoopControl(), 0
+        self.control, self.generation = Control(), 0
         self.replace_scheduler()
 
     @property
@@ -39,11 +40,11 @@ class World:
 
     @property
     def store(self):
-        return self.loop.store
+        return self.loop._store
 
     @property
     def pool(self):
-        return self.loop.runner.pools["default"]
+        return self.loop.runner._pools["default"]
 
     @property
     def running(self):
@@ -58,12 +59,12 @@ class World:
         Lease.objects.update(expires=0)
         Node.objects.all().delete()
         store = Store(f"scheduler {self.generation}")
-        self.loop = Loop(store, {"default": InlinePool()}, self.control, self.committed)
+        self.loop = Loop(store, {"default": InlinePool()}, self.control)
 
-    def committed(self, events, sent):
-        self.events += events
-        self.messages += [(run.task.executor, run.id) for run in sent]
-        for job in [self.running[event.run_id] for event in events if event.state == "running"]:
+    def committed(self, tick):
+        self.events += tick.events
+        self.messages += [(run.task.executor, run.id) for run in tick.sent]
+        for job in [self.running[event.run_id] for event in tick.events if event.state == "running"]:
             self.starts.append(job)
             self.on_start(job)
 
@@ -80,10 +81,10 @@ class World:
             self.pool.finish(job.run_id, lambda job, reason=reason: self.outcome(job, reason))
         self.pool.capacity = self.workers
         if roll_back:
-            with mock.patch.object(self.loop.isolation, "save", side_effect=Stale):
+            with mock.patch.object(Quarantine, "save", side_effect=Stale):
                 self.try_turn()
-        if not self.try_turn(sweep=sweep, beat=sweep or beat):  # the next turn is a careful one
-            self.loop.turn(sweep=sweep, beat=sweep or beat)
+        if not self.try_turn(sweep=sweep, beat=sweep or beat):  # the next tick uses savepoints
+            self.committed(self.loop.tick(Agenda(sweep=sweep, beat=sweep or beat)))
 
     def reason_for(self, job):
         reason = self.instant[job.task_name]
@@ -95,7 +96,7 @@ class World:
 
     def try_turn(self, **options):
         try:
-            self.loop.turn(**options)
+            self.committed(self.loop.tick(Agenda(**options)))
         except Stale:
             return False
         return True
@@ -123,7 +124,7 @@ class World:
         end = self.now + parse_duration(duration)
         self.settle()
         while self.now < end:
-            times = [end, next_event(self.loop, self.now), self.loop.isolation.next_retry() or end]
+            times = [end, next_event(self.loop, self.now), self.loop.owner.next_retry() or end]
             self.set_clock(min(times) + timedelta(microseconds=10))
             self.settle()
         self.set_clock(end)

@@ -16,7 +16,7 @@ from django_sched import limits, schedules
 from django_sched.admin import history, pairs, pipeline
 from django_sched.admin.status import action_problem, coming
 from django_sched.db.pipelines import Pipelines
-from django_sched.engine.planner.prerequisites import wait_limit
+from django_sched.engine.prerequisites import wait_limit
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow

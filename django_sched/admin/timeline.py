@@ -20,7 +20,7 @@ from django.utils.safestring import SafeString
 
 from django_sched.admin import history, pairs, pipeline, status
 from django_sched.admin.charts import percent
-from django_sched.engine.planner import policies
+from django_sched.engine import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.rules import graph

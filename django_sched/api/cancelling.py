@@ -5,7 +5,7 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched.api.runs import RunRef, check_by, get_run
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.models import Run, Task, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing

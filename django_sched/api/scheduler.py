@@ -14,11 +14,10 @@ from django.db import connections
 
 from django_sched import conf, tracing
 from django_sched.db import Store
-from django_sched.db.rows import RunRow
 from django_sched.db.session import Watchdog
-from django_sched.engine.control import LoopControl
-from django_sched.engine.events import Event
-from django_sched.engine.loop import Loop, process_name
+from django_sched.engine.loop import Loop
+from django_sched.engine.owner import Control, process_name
+from django_sched.engine.tick import Tick
 from django_sched.executors.pools import local_pools
 from django_sched.remote.publisher import Publishers
 from django_sched.services import copies
@@ -39,7 +38,7 @@ class Scheduler:
         self.stopped = Future[None]()
         """Done when the scheduler has stopped. It holds the exception if it could not start."""
         self.stopped.set_result(None)
-        self._controls: list[LoopControl] = []
+        self._controls: list[Control] = []
         """Of the current loop, and of earlier ones whose jobs are still running."""
         self._lock = threading.RLock()  # a signal handler may call `stop` in the middle of `start`
 
@@ -48,7 +47,7 @@ class Scheduler:
         with self._lock:
             if not self.stopped.done() and not self._controls[-1].stopping:
                 return
-            workers, control = self.workers or conf.get().workers, LoopControl()
+            workers, control = self.workers or conf.get().workers, Control(may_lead=None)
             self._controls = [control] if self.stopped.done() else [*self._controls, control]
             earlier, self.stopped = self.stopped, Future()
             self.stopped.set_running_or_notify_cancel()
@@ -64,7 +63,7 @@ class Scheduler:
             return self.stopped
 
     @tracing.untraced()
-    def _run(self, workers: int, control: LoopControl, earlier: Future[None], stopped: Future[None]) -> None:
+    def _run(self, workers: int, control: Control, earlier: Future[None], stopped: Future[None]) -> None:
         def finish() -> None:
             wait([self.stop()])
 
@@ -84,12 +83,11 @@ class Scheduler:
 class _Process:
     """One life of a scheduler, from its start until its last job has ended."""
 
-    def __init__(self, workers: int, control: LoopControl, ready_file: Path | None) -> None:
+    def __init__(self, workers: int, control: Control, ready_file: Path | None) -> None:
         self.name, self.workers, self.control = process_name(), workers, control
-        control.may_lead = None
-        control.before_planning = copies.hold_if_copy  # a dump may be restored under a running scheduler
         self.pools = local_pools(workers, control.waker.wake)
-        self.loop = Loop(Store(self.name), self.pools, control, self._committed)
+        # A dump may be restored under a running scheduler.
+        self.loop = Loop(Store(self.name), self.pools, control, before_planning=copies.hold_if_copy)
         self.services = Services(self.name, control.permit)
         self.publishers = Publishers(control.waker.wake)
         self._ready_file, self._is_ready = ready_file, False
@@ -104,32 +102,32 @@ class _Process:
                 for pool in self.pools.values():
                     pool.start()
                 while not self._has_finished():
-                    self.loop.step(watchdog)
-                    self.loop.refused |= self.publishers.take_refused()
-                    if self.loop.trouble:
+                    if tick := self.loop.step(watchdog):
+                        self._committed(tick)
+                    elif self.loop.owner.trouble:
                         self.services.database_failed()
+                    self.loop.refuse(self.publishers.take_refused())
                     self._show_ready(self._could_run_jobs())
             finally:
                 self._show_ready(False)
                 self._close(watchdog)
 
-    def _committed(self, events: list[Event], sent: list[RunRow]) -> None:
+    def _committed(self, tick: Tick) -> None:
         leading = self.loop.leading
         held = leading and not self.loop.planner
-        self.publishers.send([(run.task.executor, run.id) for run in sent], leading=bool(self.loop.planner))
+        self.publishers.send([run.task.executor for run in tick.sent], leading=bool(self.loop.planner))
         role = "scheduling" if leading else "stopping" if self.control.stopping else "standing by"
         role = "on hold" if held else role
         if role != self._role and (self.control.may_lead is not None or self.control.stopping):
             self._role = role
             if role == "stopping":
-                logger.info("Stopping. Jobs still running: %d.", len(self.loop.runner.executing))
+                logger.info("Stopping. Jobs still running: %d.", self.loop.runner.jobs)
             else:
                 logger.info(
                     "Scheduler %s is ready: %s, with up to %d workers.", self.name, role, self.workers
                 )
-        self.services.committed(events, leading=leading, held=held)
-        if self.loop.heartbeat.has_peer:
-            self.loop.heartbeat.has_peer = False
+        self.services.committed(tick.events, leading=leading, held=held)
+        if tick.saw_peer:
             self.services.peer_seen()
 
     def _could_run_jobs(self) -> bool:
@@ -155,24 +153,22 @@ class _Process:
         if now >= self.control.interrupt_at:
             loop.runner.interrupt()
         if loop.runner.is_idle:
-            return not loop.leading or bool(loop.trouble)
+            return not loop.leading or bool(loop.owner.trouble)
         # Outcomes that cannot be stored are given up at last. Another scheduler ends their runs as lost.
-        if loop.trouble:
+        if loop.owner.trouble:
             since = self.control.interrupt_at
         else:
-            since = self._unstored_since = (
-                math.inf if loop.runner.executing else min(self._unstored_since, now)
-            )
+            since = self._unstored_since = math.inf if loop.runner.jobs else min(self._unstored_since, now)
         return now - since > (conf.get().kill_grace + conf.get().lease).total_seconds()
 
     def _close(self, watchdog: Watchdog) -> None:
         self.publishers.stop()
         for pool in self.pools.values():
             pool.close()
-        if self.loop.session.is_connected:
+        if self.loop.owner.session.is_connected:
             with suppress(DatabaseError), watchdog.watching():
                 self.loop.leave()
-        self.loop.session.close()
+        self.loop.owner.session.close()
         connections.close_all()
         logger.info("Scheduler %s has stopped.", self.name)
         self.services.stop()

@@ -38,10 +38,6 @@ class SentRuns:
             [executor, until, most],
         )
 
-    def named(self, run_id: int) -> list[Any]:
-        """Like `waiting`, for one run of any executor."""
-        return self.sql.select(f"SELECT {COLUMNS} FROM {TABLES} WHERE t.id = %s AND {CLAIMABLE}", [run_id])
-
     def lock_first(self, run_ids: Iterable[int]) -> Any:
         """Lock the lowest unclaimed, unlocked one of these runs. Returns what identifies it, or None."""
         features = self.sql.connection.features

@@ -1,276 +1,201 @@
-"""The loop: wait, then record, plan and claim in one transaction, then dispatch."""
+"""A scheduler's loop: wait; then record, plan and claim in one transaction; then start the jobs."""
 
-import logging
 import math
-import os
-import secrets
-import socket
-import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 
-from django.db import Error as DatabaseError
-from django.db import reset_queries
 from django.utils.translation import gettext as _
 
 from django_sched import conf
-from django_sched.db import Stale, Store, WriteBatch
-from django_sched.db.rows import RunRow
-from django_sched.db.session import Session, Watchdog
-from django_sched.engine.control import LoopControl
-from django_sched.engine.events import Event
-from django_sched.engine.heartbeat import Heartbeat
-from django_sched.engine.isolation import Isolation
+from django_sched.db import Store
+from django_sched.db.session import Watchdog
+from django_sched.engine import recorder
+from django_sched.engine.owner import Control, Owner
 from django_sched.engine.planner import Planner
-from django_sched.engine.recorder import Recorder
-from django_sched.engine.runner import Changes, Runner
+from django_sched.engine.tick import Agenda, Tick
 from django_sched.executors.pool import Pool
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow
 from django_sched.rules.states import Reason
 
-logger = logging.getLogger("django_sched")
-
-# In seconds:
+# Seconds between heartbeats. An idle leader beats only when it sweeps.
 BUSY_BEAT = 1.0
 STANDBY_BEAT = 0.4
-RETRY = 0.5
 
-COMMANDS_PER_TURN = 500
-
-Listener = Callable[[list[Event], list[RunRow]], None]
-"""Is told of each committed turn: its events, and the runs to send to remote executors."""
-
-
-def process_name() -> str:
-    return f"{socket.gethostname()[:70]}:{os.getpid()}:{secrets.token_hex(3)}"
+COMMANDS_PER_TICK = 500
+LEASES_UNTIL_LOST = 3
 
 
 class Loop:
-    """Schedulers, remote workers and the test helpers all take their turns here."""
+    """Schedulers and the test helpers take their ticks here.
+
+    `before_planning` is called in the transaction in which a leader is about to begin. It may make a hold.
+    Without `by_clock`, nothing comes due: only what a person starts is run.
+    """
 
     def __init__(
         self,
         store: Store,
         pools: Mapping[str, Pool],
-        control: LoopControl,
-        listener: Listener,
+        control: Control,
         *,
-        remote: bool = False,
+        before_planning: Callable[[], object] = lambda: None,
+        by_clock: bool = True,
     ) -> None:
-        self.store, self.control, self.listener, self.remote = store, control, listener, remote
-        self.session = Session(store)
-        self.heartbeat = Heartbeat(store)
-        self.isolation = Isolation(store, utcnow())
-        self.recorder = Recorder(store, self.isolation)
-        self.runner = Runner(self.recorder, pools)
+        self._store, self._control, self._local = store, control, pools.keys()
+        self._before_planning, self._by_clock = before_planning, by_clock
+        self.owner = Owner(store, pools, control, remote=False)
+        self.runner = self.owner.runner
         self.leading = False
         """Whether this process holds the lease."""
         self.planner: Planner | None = None
-        self.refused: dict[int, str] = {}
-        """In a leader, the runs whose remote executor is unusable, each with the cause."""
-        self.trouble = ""
-        """What the last turn failed with."""
-        self._commands_left = False
+        """There is one exactly while this process leads and scheduling is not on hold."""
+        self._has_sound_peer = False
+        """Whether another scheduler could take over, and run jobs."""
+        self._has_more_commands = False
+        self._refused: dict[int, str] = {}
 
-    def step(self, watchdog: Watchdog) -> None:
-        """Wait until there is work, and take a turn."""
+    def step(self, watchdog: Watchdog) -> Tick | None:
+        """Wait until there is work, and take a tick. Returns it if it was committed."""
         try:
             with watchdog.watching():
-                edited = self._wait() if self.session.is_connected else self._connect()
-                sweep = time.monotonic() >= self.heartbeat.next_sweep
-                self.turn(edited=edited, beat=sweep or time.monotonic() >= self._next_beat(), sweep=sweep)
+                return self.tick(self.owner.wait(self._beat_every(), self._deadline(), poll=self.leading))
         except Exception as error:
-            self._recover(error, watchdog)
+            self._restart_planner()
+            self.owner.recover(error, watchdog)
+            return None
 
-    def turn(self, *, edited: bool = True, beat: bool = False, sweep: bool = False) -> None:
-        """`edited`: commands may be waiting. `beat`: show the state. `sweep`: look for unannounced edits."""
-        beat |= self.leading and not self._may_lead()  # the next leader needs to know our jobs
-        now, edited = utcnow(), edited or beat or self._commands_left
-        self.runner.collect()
-        self.runner.in_doubt |= sweep  # a turn that we gave up on may have reached the database late
-        self.isolation.begin(now)
-        sent: list[RunRow] = []
-        routine = not edited and self._is_routine(now)
+    def tick(self, agenda: Agenda) -> Tick:
+        now = utcnow()
+        if self._has_more_commands:
+            agenda = agenda._replace(edits=True)
         try:
-            with self.session.transaction(pipelined=routine and self.session.can_pipeline) as batch:
-                if beat:
-                    self._beat(now, sweep)
-                self._hold_lease(batch, now)
-                self._check_hold(now, edited=edited)
-                changes = self.runner.record(batch, now)
+            with self.owner.tick(agenda, now, only_claims=self._only_claims(now)) as tick:
+                if agenda.beat:
+                    self._beat(tick)
+                self._hold_lease(tick)
+                self._check_hold(tick)
+                self.runner.record(tick)
                 if self.leading:
-                    self._tidy_up(batch, changes, edited=edited, sweep=sweep)
+                    self._lead(tick)
                 else:
-                    self._follow(changes, now)
-                if planner := self.planner:
-                    planner.learn(changes.completed, changes.runs, changes.tasks)
-                    for decisions in () if routine else planner.plan(now, note=beat, sweep=sweep):
-                        planner.apply(self.recorder.apply(batch, decisions, now))
-                    sent = self.runner.claim(batch, planner.take(self.runner.free_workers(), now), now)
-                if self.leading and not routine:
-                    self.isolation.save()
-                if edited:
-                    self.runner.stop_unwanted()
-                if beat:
-                    self.runner.show_progress()
+                    notify(runs=tick.completed_runs + tick.changed_runs, tasks=tick.changed_tasks)
         except BaseException:
-            self._forget()
+            self._restart_planner()
             raise
-        events, self.recorder.events = self.recorder.events + self.runner.dispatch(), []
-        self._committed(sweep)
-        self.listener(events, sent)
+        if self.leading:
+            self._store.lease.committed()
+        return tick
+
+    def refuse(self, causes: Mapping[int, str]) -> None:
+        """Have the next tick fail these runs, whose remote executor is unusable."""
+        self._refused |= causes
 
     def leave(self) -> None:
         """Give up the lease, and take this process off the list of those that are alive."""
-        self.store.lease.release()
-        self.store.lease.leave()
+        self._store.lease.release()
+        self._store.lease.leave()
 
-    # The parts of a turn.
+    # The steps of a tick.
 
-    def _is_routine(self, now: datetime) -> bool:
-        """Whether this turn only records successes and claims runs, which needs no reading."""
-        if not self.planner or self.planner.has_work(now) or self.isolation.careful or self.refused:
-            return False
-        return self.runner.is_routine and self._may_lead()
+    def _beat(self, tick: Tick) -> None:
+        backlog, longest_wait = self.planner.queue.backlog(tick.now) if self.planner else (0, 0)
+        self.owner.beat(backlog=backlog, longest_wait=longest_wait)
+        if tick.agenda.sweep or self.runner.problem:
+            peers = self._store.lease.peers()
+            tick.saw_peer = bool(peers)
+            self._has_sound_peer = any(not (peer.problem or peer.stopping) for peer in peers)
+        if self.planner:
+            self.runner.warm(self.planner.coming_actions())
 
-    def _may_lead(self) -> bool:
-        hands_over = self.heartbeat.has_sound_peer and self.runner.problem
-        return bool(self.control.may_lead) and not (self.control.stopping or hands_over)
-
-    def _hold_lease(self, batch: WriteBatch, now: datetime) -> None:
+    def _hold_lease(self, tick: Tick) -> None:
         """Keep, give up or try for the lease."""
-        lease, careful = self.store.lease, self.isolation.careful
-        if careful:
-            self.session.check_tables()
+        lease, in_savepoints = self._store.lease, tick.quarantine.in_savepoints
+        if in_savepoints:
+            self.owner.session.check_tables()
         if not self._may_lead():
-            if self.leading or careful:
+            if self.leading or in_savepoints:  # a tick that got no answer may have taken it
+                self.owner.beat()  # the next leader needs to know our jobs
                 lease.release()
-            self.leading = False
-        elif self.leading and not careful:
-            lease.renew(batch)
+            self._set_leading(False)
+        elif self.leading and not in_savepoints:
+            lease.renew(tick.batch)
         elif not (self.leading and lease.keep()):
-            self.leading, self.planner = lease.acquire(), None
+            self._set_leading(lease.acquire())
             if self.leading:
-                self.isolation.load()
-                self.runner.in_doubt, self.refused = True, {}
+                tick.quarantine.load()
+                self.runner.doubt()  # the database may have forgotten some of our commits
 
-    def _check_hold(self, now: datetime, *, edited: bool) -> None:
-        """Have a planner exactly while this process leads and scheduling is not on hold."""
-        if not self.leading:
+    def _check_hold(self, tick: Tick) -> None:
+        if not self.leading or (self.planner and not (tick.agenda.edits or tick.quarantine.in_savepoints)):
+            return
+        if not self.planner:
+            self._before_planning()
+        if self._store.tasks.is_held():
             self.planner = None
-        elif edited or self.isolation.careful or not self.planner:
-            if not self.planner:
-                self.control.before_planning()
-            if self.store.tasks.is_held():
-                self.planner = None
-            elif not self.planner:
-                local, by_clock = self.runner.pools.keys(), self.control.fires_schedules
-                self.planner = Planner(self.store, self.isolation, local, by_clock=by_clock)
+        elif not self.planner:
+            self.planner = Planner(tick, self._local, by_clock=self._by_clock)
 
-    def _tidy_up(self, batch: WriteBatch, changes: Changes, *, edited: bool, sweep: bool) -> None:
-        """Take the commands, and end the runs that nobody else will. Both add to `changes`."""
-        commands = self.store.tasks.take_commands(COMMANDS_PER_TURN) if edited else []
-        self._commands_left = len(commands) == COMMANDS_PER_TURN
-        changes.tasks.extend(command.task_id for command in commands if command.task_id)
-        runs = changes.runs
-        runs += [command.run_id for command in commands if command.run_id]
-        if sweep:
+    def _lead(self, tick: Tick) -> None:
+        self._take_commands(tick)
+        self._end_orphans(tick)
+        if planner := self.planner:
+            planner.note_changes(tick)
+            if not tick.is_routine:
+                planner.plan(tick)
+            self.runner.claim(tick, planner.take(self.runner.free_workers(), tick.now))
+            planner.drop_stale_tasks(tick)
+        if not tick.is_routine:
+            tick.quarantine.save()
+
+    def _take_commands(self, tick: Tick) -> None:
+        commands = self._store.tasks.take_commands(COMMANDS_PER_TICK) if tick.agenda.edits else []
+        self._has_more_commands = len(commands) == COMMANDS_PER_TICK
+        tick.changed_tasks += [command.task_id for command in commands if command.task_id]
+        tick.changed_runs += [command.run_id for command in commands if command.run_id]
+
+    def _end_orphans(self, tick: Tick) -> None:
+        """End the runs that nobody else will: their owner has gone silent, or their executor is unusable."""
+        if tick.agenda.sweep:
+            silence = LEASES_UNTIL_LOST * conf.get().lease.total_seconds()
+            abandoned = self._store.runs.abandoned(silence) if self.owner.has_been_connected(silence) else []
             error = _(
                 "The process that was running it stopped answering. The job may have run, in part or in full."
             )
-            runs += self.recorder.end_stored(batch, self.heartbeat.abandoned_runs(), Reason.LOST, error)
-        for error in set(self.refused.values()):
-            run_ids = [run_id for run_id, cause in self.refused.items() if cause == error]
-            runs += self.recorder.end_stored(batch, run_ids, Reason.BAD_ACTION, error)
-        self.refused = {}
+            recorder.fail_stored(tick, abandoned, Reason.LOST, error)
+        refused, self._refused = self._refused, {}
+        for error in set(refused.values()):
+            run_ids = [run_id for run_id, cause in refused.items() if cause == error]
+            recorder.fail_stored(tick, run_ids, Reason.BAD_ACTION, error)
 
-    def _follow(self, changes: Changes, now: datetime) -> None:
-        """Without the lease: tell the leader what has ended."""
-        self._commands_left = False
-        self.isolation.dropped.clear()
-        if any(changes):
-            notify(runs=changes.completed + changes.runs, tasks=changes.tasks)
+    # Its state.
 
-    def _beat(self, now: datetime, sweep: bool) -> None:
-        problem = self.runner.problem
-        self.heartbeat.beat(
-            remote=self.remote,
-            stopping=self.control.stopping,
-            workers=self.runner.pools[conf.LOCAL_EXECUTOR].capacity,
-            busy=len(self.runner.runs),
-            backlog=self.planner.queue.ready.size if self.planner else 0,
-            longest_wait=self.planner.queue.ready.longest_wait(now) if self.planner else 0,
-            groups=self.runner.groups_of_jobs(),
-            problem=problem.encode("ascii", "backslashreplace").decode(),
-        )
-        if (sweep or problem) and not self.remote:
-            self.heartbeat.look_for_peers()
+    def _may_lead(self) -> bool:
+        hands_over = self._has_sound_peer and self.runner.problem
+        return bool(self._control.may_lead) and not (self._control.stopping or hands_over)
+
+    def _set_leading(self, leading: bool) -> None:
+        """Nothing that an earlier lead left in memory still holds."""
+        self.leading, self.planner, self._refused, self._has_more_commands = leading, None, {}, False
+
+    def _restart_planner(self) -> None:
+        """The planner changes its memory as it goes, so after a failure it reads everything again."""
         if self.planner:
-            for name, actions in self.planner.timetable.coming_actions().items():
-                if name in self.runner.pools:
-                    self.runner.pools[name].warm(actions)
+            self.planner.restart(utcnow())
 
-    def _committed(self, sweep: bool) -> None:
-        self.isolation.committed()
-        if self.leading:
-            self.store.lease.committed()
-        if sweep:
-            self.heartbeat.swept()
-            reset_queries()
-        if self.trouble:
-            logger.info("The database answers again.")
-            self.trouble = ""
+    def _only_claims(self, now: datetime) -> bool:
+        if not self.planner or self.planner.has_work(now) or self._refused:
+            return False
+        return self._may_lead()
 
-    def _forget(self) -> None:
-        """After a failed turn, trust nothing that it may have changed in memory."""
-        self.isolation.failed()
-        self.recorder.events, self.runner.in_doubt = [], True
-        if self.planner:
-            self.planner.forget(utcnow())
+    def _deadline(self) -> datetime | None:
+        now = utcnow()
+        if self._has_more_commands:
+            return now
+        return self.planner.deadline(now) if self.planner else None
 
-    # Between turns.
-
-    def _connect(self) -> bool:
-        self.session.connect(listen=not self.remote)
-        self.heartbeat.reconnected()
-        self.runner.in_doubt = True
-        return True
-
-    def _wait(self) -> bool:
-        """Returns whether there may be commands."""
-        if self.runner.in_doubt or self._commands_left:
-            return True
-        seconds, now = min(self._next_beat(), self.heartbeat.next_sweep) - time.monotonic(), utcnow()
-        for at in (self.planner and self.planner.deadline(now), self.isolation.next_retry()):
-            if at:
-                seconds = min(seconds, (at - now).total_seconds())
-        return self.session.wait(self.control.waker, seconds, poll=self.leading)
-
-    def _next_beat(self) -> float:
+    def _beat_every(self) -> float:
         if not self.leading:
-            return self.heartbeat.last_beat + STANDBY_BEAT
-        busy = self.runner.executing or (self.planner and self.planner.queue.unnoted) or self.runner.problem
-        return self.heartbeat.last_beat + BUSY_BEAT if busy else math.inf
-
-    def _recover(self, error: Exception, watchdog: Watchdog) -> None:
-        """Jobs and their timeouts go on meanwhile, and outcomes wait in the runner."""
-        if isinstance(error, Stale) or not self.isolation.careful:
-            with watchdog.watching():
-                if self.session.is_usable:
-                    return  # the next turn is careful, and finds the task at fault
-        self._forget()
-        self.session.close()
-        if str(error) != self.trouble:
-            self.trouble = str(error) or type(error).__name__
-            if isinstance(error, DatabaseError):
-                hint = (
-                    " Has `migrate` been run?" if "django_sched_" in self.trouble.partition("\n")[0] else ""
-                )
-                logger.warning(
-                    "The database failed, and will be tried again: %s%s", self.trouble.strip(), hint
-                )
-            else:
-                logger.exception("The scheduler met an error, and will go on.")
-        self.control.waker.wait(RETRY)
-        self.runner.collect()
+            return STANDBY_BEAT
+        has_news = self.planner and self.planner.queue.has_unshown_waits
+        return BUSY_BEAT if self.runner.jobs or self.runner.problem or has_news else math.inf

@@ -1,24 +1,28 @@
-"""Claims, starts, watches and records runs, in a scheduler and in a remote executor's worker alike."""
+"""Claims, starts, watches and records the runs that one process owns."""
 
+import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import product
+from typing import Any
 
 from django.db import Error as DatabaseError
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
-from django_sched.db import WriteBatch
 from django_sched.db.rows import RunRow
-from django_sched.engine import outcomes
-from django_sched.engine.events import Event
-from django_sched.engine.planner.ready import FreeWorkers
-from django_sched.engine.recorder import Finished, Recorder, event_for
+from django_sched.engine import recorder
+from django_sched.engine.recorder import Finished
+from django_sched.engine.run_queue import FreeWorkers
+from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.pool import Pool
 from django_sched.models import Run
 from django_sched.rules.states import SNOOZED, Reason, State
+from django_sched.text.durations import describe_duration
+from django_sched.text.results import marker_text
 
 RUNNING = State.RUNNING.value
 LOST_CONNECTIONS = 3
@@ -28,293 +32,345 @@ Slot = tuple[str, str]
 """The name of a pool, and which of its slots a job takes."""
 
 
-class Changes(NamedTuple):
-    """What the leader has to learn of a turn's outcomes."""
+class Stage(Enum):
+    # A pool has its job:
+    RUNNING = auto()
+    CALLBACK = auto()
+    """Its timeout is stored, and its `on_timeout` is running."""
 
-    completed: list[int]
-    runs: list[int]
-    """Other runs, to be read again."""
-    tasks: list[int]
-    """`once` tasks that are now done."""
+    # It waits for a tick to commit:
+    CLAIMED = auto()
+    ENDED = auto()
+    SNOOZED = auto()
+    WITHDRAWN = auto()
+    """No worker could be started for it, so it is to be pending again."""
+    AMENDED = auto()
+    """Its row has ended, but there is more to say: its callback has run, or it was given up as lost."""
+
+
+@dataclass(slots=True)
+class OwnedRun:
+    """A run, from its claim until all that this process knows of it is stored."""
+
+    run: RunRow
+    slot: Slot
+    stage: Stage = Stage.CLAIMED
+    outcome: Outcome | None = None
+
+    @property
+    def callback(self) -> Job | None:
+        """The job to start once its outcome is stored."""
+        outcome = self.outcome
+        if (
+            outcome
+            and outcome.reason == Reason.TIMEOUT
+            and outcome.job.on_timeout
+            and self.stage is Stage.ENDED
+        ):
+            return outcome.job._replace(is_callback=True)
+        return None
 
 
 class Runner:
-    """In each turn: `collect`, `record` and `claim`; then, only if the turn commits, `dispatch`."""
+    """In each tick: `collect`, `record` and `claim`; then, only if the tick commits, `dispatch`.
 
-    def __init__(self, recorder: Recorder, pools: Mapping[str, Pool]) -> None:
-        self.recorder, self.pools = recorder, pools
-        self.store, self.isolation = recorder.store, recorder.isolation
-        self.in_doubt = False
-        """Whether to compare our runs with their rows: after a failed turn, or on a new connection."""
-        self.runs: dict[int, RunRow] = {}
-        """The runs that this process owns, from their claim until their outcome is stored."""
-        self.executing: dict[int, Slot] = {}
-        """The runs whose jobs are in a pool."""
+    A rollback undoes nothing here, because a commit that got no answer may have gone through. The runner
+    keeps its claims and outcomes, and the next tick compares them with the rows.
+    """
+
+    def __init__(self, pools: Mapping[str, Pool]) -> None:
+        self._pools = pools
+        self._owned: dict[int, OwnedRun] = {}
+        self._unstored: dict[int, OwnedRun] = {}
+        """Those that wait for a tick. The others have a job in a pool."""
         self._busy = Counter[Slot]()
-        self._claimed: list[RunRow] = []
-        self._outcomes: dict[int, Outcome] = {}
-        self._amendments: dict[int, Outcome] = {}
-        """For runs that have ended already: a timeout's callback, or a job that was given up as lost."""
-        self._withdrawn: list[int] = []
-        self._timed_out: dict[int, Outcome] = {}
-        self._stored: list[int] = []
-        self._interrupted = False
+        self._in_doubt = self._interrupted = False
         self._lost_connections = 0
 
     @property
+    def jobs(self) -> int:
+        """How many jobs its pools have."""
+        return len(self._owned) - len(self._unstored)
+
+    @property
     def is_idle(self) -> bool:
-        return not (self.runs or self._claimed)
+        return not self._owned
 
     @property
     def is_routine(self) -> bool:
         """Whether `record` has only plain successes to write, and nothing to read."""
-        if self.in_doubt or self._amendments or self._withdrawn:
-            return False
-        return not any(outcome.reason or outcome.job.once for outcome in self._outcomes.values())
+        return not self._in_doubt and all(
+            each.stage is Stage.ENDED and each.outcome and not (each.outcome.reason or each.outcome.job.once)
+            for each in self._unstored.values()
+        )
 
     @property
     def problem(self) -> str:
         """Why jobs cannot be started, if so."""
-        return next((pool.problem for pool in self.pools.values() if pool.problem), "")
+        return next((pool.problem for pool in self._pools.values() if pool.problem), "")
+
+    def status(self) -> dict[str, Any]:
+        """Fields of this process's `Node`."""
+        limited = conf.get().group_limits
+        groups = {run_id: each.run.task.group for run_id, each in self._owned.items()}
+        return {
+            "workers": self._pools[conf.LOCAL_EXECUTOR].capacity,
+            "busy": len(self._owned),
+            "problem": _escaped(self.problem),
+            "groups": {run_id: group for run_id, group in groups.items() if group in limited},
+        }
 
     def free_workers(self) -> FreeWorkers:
         busy = self._busy
-        if self._claimed or not self.is_routine:
-            callbacks = [self.runs[pk] for pk, outcome in self._outcomes.items() if _needs_callback(outcome)]
-            busy = busy + Counter(map(self._slot, self._claimed + callbacks))
-        total = {name: pool.capacity for name, pool in self.pools.items()}
+        if about_to_start := [
+            e.slot for e in self._unstored.values() if e.stage is Stage.CLAIMED or e.callback
+        ]:
+            busy = busy + Counter(about_to_start)
+        total = {name: pool.capacity for name, pool in self._pools.items()}
         for (name, _kind), count in busy.items():
             total[name] -= count
 
         def slots(executor: str, action: str) -> tuple[Slot, int]:
-            kind, count = self.pools[executor].slots(action)
+            kind, count = self._pools[executor].slots(action)
             return (executor, kind), count - busy[executor, kind]
 
         return FreeWorkers(total, slots)
 
-    def collect(self) -> None:
-        """Take the outcomes from the pools. They are kept until a turn has stored them."""
-        for pool in self.pools.values():
-            for outcome in pool.collect():
-                run_id = outcome.job.run_id
-                if outcome.job.is_callback:
-                    self._amendments[run_id] = outcomes.with_callback(self._timed_out.pop(run_id), outcome)
-                else:
-                    self._outcomes[run_id] = outcome
-                    self.in_doubt |= outcome.reason in (Reason.LOST, Reason.CANCELLED)
-                self._busy[self.executing.pop(run_id)] -= 1
-            for job in pool.withdraw():
-                self._busy[self.executing.pop(job.run_id)] -= 1
-                if job.is_callback:
-                    del self._timed_out[job.run_id], self.runs[job.run_id]
-                else:
-                    self._withdrawn.append(job.run_id)
+    def warm(self, actions: Mapping[str, Mapping[str, int]]) -> None:
+        """For each executor, how many jobs of each action are about to come."""
+        for name in actions.keys() & self._pools.keys():
+            self._pools[name].warm(actions[name])
 
-    def record(self, batch: WriteBatch, now: datetime) -> Changes:
-        self._stored = []
-        changes = Changes([], [], [])
-        if self.in_doubt:
-            changes.runs.extend(self._compare_with_rows(batch))
-        self._refuse_snoozes()
-        if self.isolation.careful:
-            waiting = [*self._outcomes, *self._amendments, *self._withdrawn]
-            self.isolation.avoid_locked(Run, {pk: self.runs[pk].task.id for pk in waiting})
-        stored = set(self._stored)
-        finished = [(self.runs[pk], outcome) for pk, outcome in self._outcomes.items() if pk not in stored]
-
-        def end(some: list[Finished]) -> None:
-            changes.runs.extend(self.recorder.end(batch, now, some))
-            for run, outcome in some:
-                (changes.runs if outcome.reason else changes.completed).append(run.id)
-                self._stored.append(run.id)
-                if outcome.job.once and not outcome.reason:
-                    changes.tasks.append(run.task.id)
-
-        def snooze(some: list[Finished]) -> None:
-            self.recorder.snooze(batch, now, some)
-            changes.runs.extend(run.id for run, _outcome in some)
-            self._stored += [run.id for run, _outcome in some]
-
-        if snoozed := [each for each in finished if each[1].reason == SNOOZED]:
-            finished = [each for each in finished if each[1].reason != SNOOZED]
-            self.isolation.write(snoozed, snooze, _task_of, _reduced)
-        try:
-            self.isolation.write(finished, end, _task_of, _reduced)
-        except DatabaseError:
-            self._suspect_the_largest_outcome()
-            raise
-        if self.isolation.careful:
-            self._lost_connections = 0
-        if self._amendments or self._withdrawn:
-            amendments = [(self.runs[pk], outcome) for pk, outcome in self._amendments.items()]
-            self.isolation.write(amendments, self._amend, _task_of, _reduced)
-            withdrawn = [self.runs[pk] for pk in self._withdrawn]
-            self.isolation.write(withdrawn, self._unclaim, lambda run: run.task.id)
-            changes.runs.extend(self._withdrawn)
-        return changes
-
-    def claim(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> list[RunRow]:
-        """Mark runs as running here, or as sent to their remote executors. Returns the latter."""
-
-        def write(some: list[RunRow]) -> list[RunRow]:
-            local = [run for run in some if not run.sent]
-            remote = [run for run in some if run.sent]
-            self.store.runs.claim(batch, local, now)
-            self.store.runs.mark_sent(batch, remote, now)
-            self._claimed += local
-            return remote
-
-        if not self.runs.keys().isdisjoint(run.id for run in runs):
-            runs = self._without_ids_in_use(runs)
-        if self.isolation.careful:
-            self.isolation.avoid_locked(Run, {run.id: run.task.id for run in runs})
-        return [run for sent in self.isolation.write(runs, write, lambda run: run.task.id) for run in sent]
-
-    def dispatch(self) -> list[Event]:
-        """Start the jobs that the committed turn claimed. Returns their events."""
-        claimed, self._claimed, self.in_doubt = self._claimed, [], False
-        jobs = [(run, _job(run)) for run in claimed]
-        for run_id in self._stored:
-            outcome = self._outcomes.pop(run_id, None)
-            if outcome and _needs_callback(outcome):
-                self._timed_out[run_id] = outcome
-                jobs.append((self.runs[run_id], outcome.job._replace(is_callback=True)))
-            else:
-                del self.runs[run_id]
-                self._amendments.pop(run_id, None)
-        if self._withdrawn:
-            self._withdrawn = [run_id for run_id in self._withdrawn if run_id in self.runs]
-        self.runs |= {run.id: run for run in claimed}
-        self._submit(jobs)
-        return [Event(run.id, run.task.id, run.task.name, RUNNING) for run in claimed]
-
-    def stop_unwanted(self) -> None:
-        """Stop the jobs whose runs were cancelled, deleted, forgotten, or given up as lost."""
-        run_ids = self.executing.keys() - self._timed_out.keys()
-        rows = self._own_rows(run_ids)
-        for run_id in run_ids:
-            row = rows.get(run_id)
-            if not row or row.reason or row.cancel_requested:
-                reason = Reason.LOST if row and row.reason else Reason.CANCELLED
-                self.pools[self.executing[run_id][0]].stop(run_id, reason)
-
-    def show_progress(self) -> None:
-        """Store the output and progress of the running jobs. What cannot be stored now is left out."""
-        snapshots = [snapshot for pool in self.pools.values() for snapshot in pool.snapshots()]
-        locked = self.store.sql.locked(Run, [snapshot.run_id for snapshot in snapshots])
-        snapshots = [snapshot for snapshot in snapshots if snapshot.run_id not in locked]
-        show, succeeds = self.store.runs.show, self.isolation.succeeds
-        if snapshots and not succeeds(show, snapshots):
-            for one in snapshots:
-                if not succeeds(show, [one]):
-                    succeeds(show, [one._replace(output=outcomes.escaped(one.output))])
+    def doubt(self) -> None:
+        """Have `record` compare our runs with their rows, until a tick commits."""
+        self._in_doubt = True
 
     def interrupt(self) -> None:
         """Stop every job, now and from now on."""
         self._interrupted = True
-        for run_id, (name, _kind) in self.executing.items():
-            self.pools[name].stop(run_id, Reason.INTERRUPTED)
+        for run_id in self._owned.keys() - self._unstored.keys():
+            self._stop(run_id, Reason.INTERRUPTED)
 
-    def groups_of_jobs(self) -> dict[int, str]:
-        """By run id, the group of each job that counts for a limit."""
-        limits = conf.get().group_limits
-        return {run.id: run.task.group for run in self.runs.values() if run.task.group in limits}
+    # The steps of a tick.
 
-    def _own_rows(self, run_ids: Iterable[int]) -> dict[int, Any]:
-        rows = self.store.runs.status(run_ids)
-        return {run_id: row for run_id, row in rows.items() if row.owner == self.store.runs.owner}
+    def collect(self) -> None:
+        """Take the outcomes from the pools. They are kept until a tick has stored them."""
+        for pool in self._pools.values():
+            for outcome in pool.collect():
+                owned = self._take_back(outcome.job)
+                if owned.outcome:
+                    owned.stage, owned.outcome = Stage.AMENDED, _with_callback(owned.outcome, outcome)
+                else:
+                    owned.stage = Stage.SNOOZED if outcome.reason == SNOOZED else Stage.ENDED
+                    owned.outcome = outcome
+                    self._in_doubt |= outcome.reason in (Reason.LOST, Reason.CANCELLED)
+            for job in pool.withdraw():
+                self._take_back(job).stage = Stage.WITHDRAWN
 
-    def _without_ids_in_use(self, runs: list[RunRow]) -> list[RunRow]:
+    def record(self, tick: Tick) -> None:
+        if self._in_doubt:
+            self._compare_with_rows(tick)
+        tick.quarantine.avoid_locked(Run, ((pk, each.run.task.id) for pk, each in self._unstored.items()))
+        if not tick.is_routine:
+            self._refuse_snoozes(tick)
+            self._store_outcomes(tick, Stage.SNOOZED, recorder.snooze)
+            self._store_outcomes(tick, Stage.AMENDED, recorder.amend)
+            self._unclaim(tick)
+        try:
+            self._store_outcomes(tick, Stage.ENDED, recorder.record)
+        except DatabaseError:
+            if tick.quarantine.in_savepoints:
+                self._suspect_the_largest_outcome()
+            raise
+        if tick.quarantine.in_savepoints:
+            self._lost_connections = 0
+
+    def claim(self, tick: Tick, runs: list[RunRow]) -> None:
+        """Mark runs as running here, or as sent to their remote executors."""
+
+        def write(some: list[RunRow]) -> None:
+            local = [run for run in some if not run.sent]
+            remote = [run for run in some if run.sent]
+            tick.store.runs.claim(tick.batch, local, tick.now)
+            tick.store.runs.mark_sent(tick.batch, remote, tick.now)
+            tick.sent += remote
+            for run in local:
+                self._owned[run.id] = self._unstored[run.id] = OwnedRun(run, self._slot(run))
+
+        for run in runs:
+            if run.id in self._owned:
+                self._put_off(tick, run)
+        runs = [run for run in runs if run.id not in self._owned]
+        tick.quarantine.avoid_locked(Run, ((run.id, run.task.id) for run in runs))
+        tick.quarantine.write(runs, write, lambda run: run.task.id)
+
+    def stop_unwanted(self, tick: Tick) -> None:
+        """Stop the jobs whose runs were cancelled, deleted, forgotten, or given up as lost."""
+        run_ids = [run_id for run_id, each in self._owned.items() if each.stage is Stage.RUNNING]
+        rows = _own_rows(tick, run_ids)
+        for run_id in run_ids:
+            row = rows.get(run_id)
+            if not row or row.reason or row.cancel_requested:
+                self._stop(run_id, Reason.LOST if row and row.reason else Reason.CANCELLED)
+
+    def show_progress(self, tick: Tick) -> None:
+        """Store the output and progress of the running jobs. What cannot be stored now is left out."""
+        snapshots = [snapshot for pool in self._pools.values() for snapshot in pool.snapshots()]
+        locked = tick.store.sql.locked(Run, [snapshot.run_id for snapshot in snapshots])
+        snapshots = [snapshot for snapshot in snapshots if snapshot.run_id not in locked]
+        show, succeeds = tick.store.runs.show, tick.quarantine.succeeds
+        if snapshots and not succeeds(show, snapshots):
+            for one in snapshots:
+                if not succeeds(show, [one]):
+                    succeeds(show, [one._replace(output=_escaped(one.output))])
+
+    def dispatch(self, tick: Tick) -> None:
+        """After the commit: let go of the runs that are stored, and start the jobs that were claimed."""
+        self._in_doubt = False
+        by_pool = defaultdict[str, list[Job]](list)
+        for run_id, owned in list(self._unstored.items()):
+            if owned.stage is Stage.CLAIMED:
+                owned.stage, job = Stage.RUNNING, _job(owned.run)
+                tick.events.append(Event(run_id, job.task_id, job.task_name, RUNNING))
+            elif run_id not in tick.settled:  # its task is set aside
+                continue
+            elif callback := owned.callback:
+                owned.stage, job = Stage.CALLBACK, callback
+            else:
+                self._release(run_id)
+                continue
+            del self._unstored[run_id]
+            self._busy[owned.slot] += 1
+            by_pool[owned.slot[0]].append(job)
+        for name, jobs in by_pool.items():
+            self._pools[name].submit_many(jobs)
+        if self._interrupted:
+            self.interrupt()
+
+    # Their parts.
+
+    def _compare_with_rows(self, tick: Tick) -> None:
+        """Find out what became of writes that got no answer, and of runs that others have ended."""
+        running_here = set(tick.store.runs.running_here())
+        others = [each for run_id, each in self._unstored.items() if run_id not in running_here]
+        rows = tick.store.runs.status(each.run.id for each in others)
+        for owned in others:
+            run_id, outcome, row = owned.run.id, owned.outcome, rows.get(owned.run.id)
+            if owned.stage is Stage.CLAIMED:  # the claim was rolled back
+                self._release(run_id)
+            elif outcome and owned.stage is not Stage.AMENDED:
+                tick.changed_runs.append(run_id)
+                if row and row.reason == Reason.LOST and row.owner == tick.store.runs.owner:
+                    owned.stage, owned.outcome = Stage.AMENDED, _after_being_lost(outcome)
+                    continue
+                if not row:
+                    outcome = outcome._replace(
+                        reason=Reason.CANCELLED.value, error=_("Its task was deleted.")
+                    )
+                    owned.outcome = outcome
+                tick.events.append(recorder.event_for(outcome))
+                tick.settled.add(run_id)
+        # No leader will end these while our heartbeat lasts. A late commit or a restore leaves them.
+        error = _("The database had it as running, but its scheduler did not. The job may have run.")
+        recorder.fail_stored(tick, running_here - self._owned.keys(), Reason.LOST, error)
+
+    def _refuse_snoozes(self, tick: Tick) -> None:
+        """Turn a snooze into a failure if the run was cancelled meanwhile, or has reached the limit."""
+        snoozed = self._finished(tick, Stage.SNOOZED)
+        rows = _own_rows(tick, [run.id for run, _outcome in snoozed])
+        for run, outcome in snoozed:
+            if run.id in rows and rows[run.id].cancel_requested:
+                reason, error = Reason.CANCELLED, _("The run was cancelled.")
+            elif run.snoozes >= limits.SNOOZES:
+                reason = Reason.SNOOZE_LIMIT
+                error = _("It was snoozed %d times, which is the limit.") % limits.SNOOZES
+            else:
+                continue
+            owned = self._owned[run.id]
+            owned.stage, owned.outcome = Stage.ENDED, outcome._replace(reason=reason.value, error=error)
+
+    def _store_outcomes(
+        self, tick: Tick, stage: Stage, write: Callable[[Tick, list[Finished]], None]
+    ) -> None:
+        def settle(some: list[Finished]) -> None:
+            write(tick, some)
+            tick.settled.update([run.id for run, _outcome in some])
+
+        def alternatives(finished: Finished) -> Iterator[Finished]:
+            return ((finished[0], other) for other in _reduced(finished[1]))
+
+        tick.quarantine.write(self._finished(tick, stage), settle, lambda each: each[0].task.id, alternatives)
+
+    def _finished(self, tick: Tick, stage: Stage) -> list[Finished]:
+        unsettled = (each for run_id, each in self._unstored.items() if run_id not in tick.settled)
+        return [(each.run, each.outcome) for each in unsettled if each.stage is stage and each.outcome]
+
+    def _unclaim(self, tick: Tick) -> None:
+        def write(runs: list[RunRow]) -> None:
+            tick.store.runs.unclaim(run_ids := [run.id for run in runs])
+            tick.settled.update(run_ids)
+            tick.changed_runs += run_ids
+
+        withdrawn = [each.run for each in self._unstored.values() if each.stage is Stage.WITHDRAWN]
+        tick.quarantine.write(withdrawn, write, lambda run: run.task.id)
+
+    def _suspect_the_largest_outcome(self) -> None:
+        """A database may refuse a write by closing the connection, as MySQL does when a packet is too big."""
+        self._lost_connections += 1
+        outcomes = [each.outcome for each in self._unstored.values() if each.outcome]
+        if self._lost_connections >= LOST_CONNECTIONS and outcomes:
+            largest = max(outcomes, key=_size)
+            smaller = (other for other in _reduced(largest) if _size(other) <= _size(largest) / 2)
+            self._owned[largest.job.run_id].outcome = next(smaller, largest)
+
+    def _put_off(self, tick: Tick, run: RunRow) -> None:
         """Never own two runs with one id, so that the id and the owner always name one run.
 
         A database that has forgotten a run, in a fail-over or a restore, may give its id to another. That one
         waits until the first one's job has been stopped.
         """
-        for run in runs:
-            if run.id in self.executing:
-                cause = _("The database has forgotten a job with the id of its run. That is being stopped.")
-                self.isolation.blame(run.task.id, cause)
-            elif run.id in self.runs:
-                self.isolation.dropped.add(run.task.id)
-        return [run for run in runs if run.id not in self.runs]
+        if run.id in self._unstored:
+            tick.quarantine.mark_stale(run.task.id)
+        else:
+            cause = _("The database has forgotten a job with the id of its run. That is being stopped.")
+            tick.quarantine.blame(run.task.id, cause)
 
-    def _compare_with_rows(self, batch: WriteBatch) -> list[int]:
-        """Find out what became of writes that got no answer, and of runs that others have ended.
+    def _take_back(self, job: Job) -> OwnedRun:
+        """A job has left its pool."""
+        owned = self._unstored[job.run_id] = self._owned[job.run_id]
+        self._busy[owned.slot] -= 1
+        return owned
 
-        Returns the runs that the leader must read again.
-        """
-        rows = self.store.runs.status(self._outcomes)
-        running_here = set(self.store.runs.running_here())
-        self._claimed = [run for run in self._claimed if run.id in running_here]
-        changed = [run_id for run_id in self._outcomes if run_id not in running_here]
-        for run_id in changed:
-            row, outcome = rows.get(run_id), self._outcomes[run_id]
-            if row and row.reason == Reason.LOST and row.owner == self.store.runs.owner:
-                self._amendments[run_id] = outcomes.after_being_lost(self._outcomes.pop(run_id))
-                continue
-            if not row:
-                outcome = outcome._replace(reason=Reason.CANCELLED.value, error=_("Its task was deleted."))
-                self._outcomes[run_id] = outcome
-            self.recorder.events.append(event_for(outcome))
-            self._stored.append(run_id)
-        # No leader will end these while our heartbeat lasts. A late commit or a restore leaves them.
-        forgotten = running_here - self.runs.keys() - {run.id for run in self._claimed}
-        error = _("The database had it as running, but its scheduler did not. The job may have run.")
-        return changed + self.recorder.end_stored(batch, forgotten, Reason.LOST, error)
+    def _release(self, run_id: int) -> None:
+        del self._owned[run_id], self._unstored[run_id]
 
-    def _refuse_snoozes(self) -> None:
-        """Turn a snooze into a failure if the run was cancelled meanwhile, or has reached the limit."""
-        snoozed = [run_id for run_id, outcome in self._outcomes.items() if outcome.reason == SNOOZED]
-        for run_id, row in self._own_rows(snoozed).items():
-            if row.cancel_requested:
-                reason, error = Reason.CANCELLED, _("The run was cancelled.")
-            elif self.runs[run_id].snoozes >= limits.SNOOZES:
-                reason, error = (
-                    Reason.SNOOZE_LIMIT,
-                    _("It was snoozed %d times, which is the limit.") % limits.SNOOZES,
-                )
-            else:
-                continue
-            self._outcomes[run_id] = self._outcomes[run_id]._replace(reason=reason.value, error=error)
-
-    def _suspect_the_largest_outcome(self) -> None:
-        """A database may refuse a write by closing the connection, as MySQL does when a packet is too big."""
-        self._lost_connections += self.isolation.careful
-        if self._lost_connections >= LOST_CONNECTIONS and self._outcomes:
-            largest = max(self._outcomes.values(), key=_size)
-            smaller = (other for other in outcomes.reduced(largest) if _size(other) <= _size(largest) / 2)
-            self._outcomes[largest.job.run_id] = next(smaller, largest)
-
-    def _amend(self, amendments: list[Finished]) -> None:
-        self.store.runs.amend([(run.id, o.duration, o.error, o.result, o.output) for run, o in amendments])
-        self._stored += [run.id for run, _outcome in amendments]
-
-    def _unclaim(self, runs: list[RunRow]) -> None:
-        self.store.runs.unclaim(run.id for run in runs)
-        self._stored += [run.id for run in runs]
-
-    def _submit(self, jobs: list[tuple[RunRow, Job]]) -> None:
-        by_pool = defaultdict(list)
-        for run, job in jobs:
-            slot = self.executing[run.id] = self._slot(run)
-            self._busy[slot] += 1
-            by_pool[slot[0]].append(job)
-        for name, own in by_pool.items():
-            self.pools[name].submit_many(own)
-        if self._interrupted:
-            self.interrupt()
+    def _stop(self, run_id: int, reason: str) -> None:
+        self._pools[self._owned[run_id].slot[0]].stop(run_id, reason)
 
     def _slot(self, run: RunRow) -> Slot:
         # A remote worker has one pool, whatever the executor is called.
-        name = run.task.executor if run.task.executor in self.pools else conf.LOCAL_EXECUTOR
-        return name, self.pools[name].slots(run.task.action)[0]
+        name = run.task.executor if run.task.executor in self._pools else conf.LOCAL_EXECUTOR
+        return name, self._pools[name].slots(run.task.action)[0]
+
+
+def _own_rows(tick: Tick, run_ids: Iterable[int]) -> dict[int, Any]:
+    rows = tick.store.runs.status(run_ids)
+    return {run_id: row for run_id, row in rows.items() if row.owner == tick.store.runs.owner}
 
 
 def _job(run: RunRow) -> Job:
-    task = run.task
+    task, (args, kwargs) = run.task, run.arguments()
     return Job(
-        *(run.id, task.id, task.name, run.scheduled_for, run.attempt),
-        *(task.action, *run.arguments(), task.timeout, task.on_timeout),
+        run_id=run.id,
+        task_id=task.id,
+        task_name=task.name,
+        scheduled_for=run.scheduled_for,
+        attempt=run.attempt,
+        action=task.action,
+        args=args,
+        kwargs=kwargs,
+        timeout=task.timeout,
+        on_timeout=task.on_timeout,
         once=run.is_last_if_completed,
         key=run.key,
         snoozes=run.snoozes,
@@ -323,16 +379,54 @@ def _job(run: RunRow) -> Job:
     )
 
 
-def _needs_callback(outcome: Outcome) -> bool:
-    return outcome.reason == Reason.TIMEOUT and bool(outcome.job.on_timeout)
+# What is stored of an outcome when there is more to say, or when the database refuses a part of it.
 
 
-def _task_of(finished: Finished) -> int:
-    return finished[0].task.id
+def _after_being_lost(outcome: Outcome) -> Outcome:
+    text = _("It was given up as lost. Its process came back, and reported: %s")
+    return outcome._replace(error=text % (outcome.error or _("the job completed.")))
 
 
-def _reduced(finished: Finished) -> Iterator[Finished]:
-    return ((finished[0], other) for other in outcomes.reduced(finished[1]))
+def _with_callback(timed_out: Outcome, callback: Outcome) -> Outcome:
+    """The timed-out run, with what its `on_timeout` printed and how that ended."""
+    details = {"path": callback.job.on_timeout, "time": describe_duration(callback.duration)}
+    error, last_line = timed_out.error, _("--- The callback completed in %(time)s. ---")
+    if callback.reason:
+        last_line = _("--- The callback failed after %(time)s. ---")
+        error += "\n\n" + _("The timeout callback %(path)s failed too:") % details + f" {callback.error}"
+    parts = [
+        timed_out.output,
+        _("--- Timeout callback %(path)s ---") % details,
+        callback.output,
+        last_line % details,
+    ]
+    return timed_out._replace(error=error, output="".join(f"{part.rstrip()}\n" for part in parts if part))
+
+
+def _reduced(outcome: Outcome) -> Iterator[Outcome]:
+    """Versions of an outcome that leave out more and more, for a database that refuses it."""
+    error, output = _escaped(outcome.error), _escaped(outcome.output)
+    refused = _("[not stored: the database refused it]")
+    texts = [
+        (outcome.error, outcome.output),
+        (error, output),
+        (error, output and refused),
+        (error and refused, output),
+        (error and refused, output and refused),
+        ("", ""),
+    ]
+    results = [outcome.result]
+    if outcome.result:
+        note = json.dumps(marker_text(_("the database refused it")))
+        results += [json.dumps(json.loads(outcome.result)), note]
+    for (error, output), result in product(dict.fromkeys(texts), dict.fromkeys(results)):
+        if (other := outcome._replace(error=error, output=output, result=result)) != outcome:
+            yield other
+
+
+def _escaped(text: str) -> str:
+    """The text in ASCII, which a database of any encoding accepts."""
+    return text.encode("ascii", "backslashreplace").decode()
 
 
 def _size(outcome: Outcome) -> int:

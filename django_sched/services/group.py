@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.services.alerts.service import AlertService
 from django_sched.services.base import stop
 from django_sched.services.pruning import Pruner

@@ -14,7 +14,7 @@ from functools import cache, lru_cache
 from typing import Any, Generic, TypeVar
 
 from django_sched import signals, tracing
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.models import Run
 from django_sched.models.database import batched
 from django_sched.rules.states import UNFINISHED, Reason, State

@@ -1,4 +1,4 @@
-"""Takes the real loop's turns in the test's own thread, and jumps to the next time with something to do."""
+"""Takes the real loop's ticks in the test's own thread, and jumps to the next time with something to do."""
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -9,11 +9,11 @@ from django.db.models import Min
 from django_sched import conf
 from django_sched.db import Stale, Store, WriteBatch
 from django_sched.db.lease import LeaseStore
-from django_sched.db.rows import Edge, RunRow
+from django_sched.db.rows import Edge
 from django_sched.db.tasks import TaskStore
-from django_sched.engine.control import LoopControl
-from django_sched.engine.events import Event
 from django_sched.engine.loop import Loop
+from django_sched.engine.owner import Control
+from django_sched.engine.tick import Agenda, Event
 from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.models import Cursor, Run
 from django_sched.models.database import simulated_clocks, utcnow
@@ -33,14 +33,14 @@ def unused_instant() -> datetime:
     return at
 
 
-def next_event(loop: Loop, now: datetime) -> datetime:
+def next_event(loop: Loop, now: datetime, *, by_clock: bool = True) -> datetime:
     """When the loop next has more to do than to look ahead."""
     if not loop.planner:  # scheduling is on hold
         return NEVER
     if loop.planner.has_work(now):
         return now
     times = [loop.planner.next_time(now), NEVER]
-    if loop.control.fires_schedules:
+    if by_clock:
         cursors = Cursor.objects.filter(enabled=True, done=False, next_at__gt=now)
         one_offs = Run.objects.filter(state=State.PENDING, trigger=Trigger.ONE_OFF, scheduled_for__gt=now)
         times.append(cursors.aggregate(at=Min("next_at"))["at"])
@@ -119,13 +119,13 @@ class Driver:
         tasks: type[TaskStore] = TaskStore,
         pretend: bool = False,
     ) -> None:
-        self.now, self._pretend = now, pretend
+        self.now, self._schedules, self._pretend = now, schedules, pretend
         store, self._pool = Store("test"), InlinePool()
         store.lease = _OwnLease(store.sql, "test")
         store.tasks = tasks(store.sql)
         pools = dict.fromkeys(conf.get().executor_names, self._pool)
-        self._loop = Loop(store, pools, LoopControl(), self._report)
-        self._loop.control.fires_schedules = schedules
+        self._control = Control()
+        self._loop = Loop(store, pools, self._control, by_clock=schedules)
         self._ended: list[int] = []
 
     def __enter__(self) -> Self:
@@ -134,7 +134,7 @@ class Driver:
 
     def __exit__(self, *exc_info: object) -> None:
         simulated_clocks.pop()
-        self._loop.control.waker.close()
+        self._control.waker.close()
 
     def run_until(self, end: datetime) -> None:
         self.settle(end)
@@ -143,17 +143,17 @@ class Driver:
     def settle(self, end: datetime = NEVER) -> None:
         """Go on until nothing more is to happen by `end`."""
         if self._loop.planner:
-            self._loop.planner.forget(self.now, everything=True)  # the test may have changed any row
+            self._loop.planner.restart(self.now)  # the test may have changed any row
         self._ended = []
         while True:
             try:
-                self._loop.turn()
+                self._report(self._loop.tick(Agenda()).events)
             except Stale:
                 continue
             if self._pool.jobs:
                 for run_id in list(self._pool.jobs):
                     self._pool.finish(run_id, self._call)
-            elif (at := next_event(self._loop, self.now)) == NEVER or at > end:
+            elif (at := next_event(self._loop, self.now, by_clock=self._schedules)) == NEVER or at > end:
                 return
             else:
                 self.now = max(self.now, at)
@@ -167,7 +167,7 @@ class Driver:
             return Outcome(job, "", self.now, timedelta())
         return call(job)._replace(started_at=self.now, duration=timedelta())
 
-    def _report(self, events: list[Event], sent: list[RunRow]) -> None:
+    def _report(self, events: list[Event]) -> None:
         self._ended += [event.run_id for event in events if event.state not in UNFINISHED]
         if events and not self._pretend:
             reporting.report(events)

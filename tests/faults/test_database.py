@@ -7,7 +7,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from django_sched import api, signals
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.models import Node, Run
 from django_sched.models.database import alias, utcnow
 from django_sched.services.reporting import Reporter

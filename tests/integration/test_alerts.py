@@ -6,8 +6,8 @@ import pytest
 from django.core.mail import EmailMessage
 
 from django_sched import api, testing
-from django_sched.engine import alert_candidates as outbox
-from django_sched.engine.events import Event
+from django_sched.engine import recorder
+from django_sched.engine.tick import Event
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import DatabaseTime, alias, utcnow
 from django_sched.services.alerts import emails, mailer, streaks
@@ -43,7 +43,7 @@ def subjects(mailoutbox):
 
 def note(*runs):
     events = [Event(run.pk, run.task_id, run.task.name, run.state, run.reason, run.error) for run in runs]
-    outbox.enqueue(events)
+    recorder.add_alert_candidates(events)
     return streaks.update(check_all=True)
 
 
@@ -181,14 +181,14 @@ def test_a_burst_of_successes_costs_no_query_per_run(django_assert_max_num_queri
     with django_assert_max_num_queries(7, using=alias()):
         for pk in range(3_000):
             events = [Event(pk, pk, "name", "running"), Event(pk, pk, "name", "completed")]
-            outbox.enqueue(events)
+            recorder.add_alert_candidates(events)
             service.notice(events)
         service.step()
 
 
 def test_a_new_scheduler_mails_what_a_killed_one_had_only_stored(task, mailoutbox):
     run = add_run(task, "failed", "lost")
-    outbox.enqueue([Event(run.pk, task.pk, task.name, run.state, run.reason)] * 2)
+    recorder.add_alert_candidates([Event(run.pk, task.pk, task.name, run.state, run.reason)] * 2)
     AlertService().step()
     add_run(task, "completed")
     AlertService().step()

@@ -7,7 +7,7 @@ import pytest
 
 from django_sched import api, limits
 from django_sched.api import Wait
-from django_sched.engine.planner import one_offs
+from django_sched.engine import due
 from django_sched.models import AlertCandidate, Run, Task
 from django_sched.models.command import notify
 from tests.world import START
@@ -150,8 +150,8 @@ def test_one_off_runs_wait_while_their_task_is_paused(world):
 
 
 def test_a_pile_of_due_one_off_runs_is_read_a_page_at_a_time_and_holds_up_no_other_task(world, monkeypatch):
-    monkeypatch.setattr(one_offs, "PAGE", 10)
-    monkeypatch.setattr(one_offs, "MOST_OF_TASK", 20)
+    monkeypatch.setattr(due, "PAGE", 10)
+    monkeypatch.setattr(due, "MOST_OF_TASK", 20)
     pile, world.workers = world.add("pile"), 0
     for number in range(100):
         one_off(pile, 1, str(number))

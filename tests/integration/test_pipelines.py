@@ -9,7 +9,7 @@ from django_sched import api
 from django_sched.api import Wait
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
-from django_sched.engine.planner import timetable
+from django_sched.engine import due
 from django_sched.models import Run, Task
 from tests.world import JOB, START
 
@@ -122,7 +122,7 @@ def test_a_manual_run_does_not_mend_a_failure_that_it_followed(world):
 
 
 def test_pairs_hold_across_batches(world, monkeypatch):
-    monkeypatch.setattr(timetable, "FIRED_PER_STEP", 1)
+    monkeypatch.setattr(due, "FIRED_PER_STEP", 1)
     world.add("b", "@hourly", priority=9, after=world.add("a", "@hourly"))
     world.instant = {"a": "", "b": ""}
     world.advance("2h")

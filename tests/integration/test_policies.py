@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from django_sched import api, limits
-from django_sched.engine.planner import occurrences
+from django_sched.engine import occurrences
 from django_sched.models import Cursor, Hold, Run, Task
 from tests.world import JOB, START
 

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from importlib import import_module
 
 import pytest
@@ -146,9 +145,11 @@ def warm_receiver():
 
 
 @pytest.fixture
-def sent(transactional_db, warm_receiver):
-    def make(action, *args, enabled=True, by_hand=False, sent=True, **fields):
-        task = api.add("@manual", action, args=list(args), enabled=enabled, **fields)
+def sent(transactional_db, warm_receiver, executors):
+    executors(far=LIST, other=LIST)
+
+    def make(action, *args, enabled=True, by_hand=False, sent=True, executor="far", **fields):
+        task = api.add("@manual", action, args=list(args), enabled=enabled, executor=executor, **fields)
         return task.runs.create(scheduled_for=utcnow(), by_hand=by_hand, sent_at=utcnow() if sent else None)
 
     return make
@@ -166,27 +167,21 @@ def test_a_receiver_runs_only_what_was_sent_and_may_start(sent):
 
 
 @pytest.fixture
-def sent_far(sent, executors):
-    executors(far=LIST, other=LIST)
-    return partial(sent, executor="far")
-
-
-@pytest.fixture
 def long_slice(monkeypatch):
-    monkeypatch.setattr("django_sched.remote.loop.SLICE", 60)
+    monkeypatch.setattr("django_sched.remote.receiver.SLICE", 60)
 
 
 def completed():
     return list(Run.objects.filter(state="completed").order_by("started_at"))
 
 
-def test_one_message_runs_its_executors_waiting_runs_best_first(sent_far, long_slice, monkeypatch):
-    monkeypatch.setattr("django_sched.remote.waiting.LISTED", 4)
-    monkeypatch.setattr("django_sched.remote.waiting.BATCH", 2)
+def test_one_message_runs_its_executors_waiting_runs_best_first(sent, long_slice, monkeypatch):
+    monkeypatch.setattr("django_sched.remote.receiver.LISTED", 4)
+    monkeypatch.setattr("django_sched.remote.receiver.BATCH", 2)
     for others in ({"executor": "other"}, {"sent": False}, {"enabled": False}):
-        sent_far(basic.echo, **others)
-    usual = [sent_far(basic.echo, number) for number in range(6)]
-    urgent = sent_far(basic.echo, "urgent", priority=1)
+        sent(basic.echo, **others)
+    usual = [sent(basic.echo, number) for number in range(6)]
+    urgent = sent(basic.echo, "urgent", priority=1)
     Command.objects.all().delete()
 
     receiver.receive(executor="far")
@@ -195,27 +190,27 @@ def test_one_message_runs_its_executors_waiting_runs_best_first(sent_far, long_s
     assert set(Command.objects.values_list("run_id", flat=True)) == {run.pk for run in [*usual, urgent]}
 
 
-def test_a_message_starts_no_further_run_after_its_slice(sent_far, monkeypatch):
-    monkeypatch.setattr("django_sched.remote.loop.SLICE", 0)
-    first, _second = sent_far(basic.echo), sent_far(basic.echo)
+def test_a_message_starts_no_further_run_after_its_slice(sent, monkeypatch):
+    monkeypatch.setattr("django_sched.remote.receiver.SLICE", 0)
+    first, _second = sent(basic.echo), sent(basic.echo)
 
     receiver.receive(executor="far")
 
     assert completed() == [first]
 
 
-def test_a_message_that_names_a_run_starts_no_other(sent_far, long_slice):
-    _first, second = sent_far(basic.echo), sent_far(basic.echo)
+def test_a_message_that_names_a_run_wakes_only_that_runs_executor(sent, long_slice):
+    first, second, _other = sent(basic.echo), sent(basic.echo), sent(basic.echo, executor="other")
 
     receiver.receive(second.pk)
 
-    assert completed() == [second]
+    assert completed() == [first, second]
 
 
-def test_a_listed_run_is_started_as_it_is_when_its_turn_comes(sent_far, long_slice, tmp_path):
-    sent_far(basic.echo)
-    slow = sent_far(remote.count, str(tmp_path / "go"))
-    cancelled, paused, moved, edited = (sent_far(basic.echo, "old") for _ in range(4))
+def test_a_listed_run_is_started_as_it_is_when_its_turn_comes(sent, long_slice, tmp_path):
+    sent(basic.echo)
+    slow = sent(remote.count, str(tmp_path / "go"))
+    cancelled, paused, moved, edited = (sent(basic.echo, "old") for _ in range(4))
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(receiver.receive, executor="far")
@@ -229,8 +224,8 @@ def test_a_listed_run_is_started_as_it_is_when_its_turn_comes(sent_far, long_sli
     assert [(run, run.result) for run in completed()[2:]] == [(edited, "new")]
 
 
-def test_a_run_that_cannot_be_read_holds_up_no_other(sent_far, long_slice, monkeypatch):
-    bad, good = sent_far(basic.echo, priority=1), sent_far(basic.echo)
+def test_a_run_that_cannot_be_read_holds_up_no_other(sent, long_slice, monkeypatch):
+    bad, good = sent(basic.echo, priority=1), sent(basic.echo)
     read = TaskStore.read
 
     def read_but_one(self, task_ids):
@@ -300,7 +295,7 @@ def test_a_job_runs_once_when_every_other_commit_fails(sent, monkeypatch, tmp_pa
             raise OperationalError("gone after the commit")
 
     monkeypatch.setattr(session, "writing", failing)
-    monkeypatch.setattr("django_sched.engine.loop.RETRY", 0)
+    monkeypatch.setattr("django_sched.engine.owner.RETRY", 0)
 
     receiver.receive(run.pk)
 

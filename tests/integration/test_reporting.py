@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from django_sched import api, signals
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.executors.messages import Job, Outcome
 from django_sched.models.database import utcnow
 from django_sched.services import reporting

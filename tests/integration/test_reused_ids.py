@@ -11,12 +11,12 @@ from django.db import transaction
 
 from django_sched import api, signals
 from django_sched.db.rows import RunRow
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Agenda, Event
 from django_sched.executors.messages import Snapshot
 from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import alias, utcnow
-from django_sched.remote.waiting import WaitingRuns
+from django_sched.remote.receiver import WaitingRuns
 from django_sched.runtime.context import CurrentRun
 from django_sched.services.reporting import report
 
@@ -94,9 +94,9 @@ def test_a_run_whose_start_was_forgotten_starts_again_only_when_its_first_job_ha
 
 def test_a_remote_worker_does_not_trust_a_row_that_it_read_before(world, tasks):
     def lock_next():
-        return next(waiting.lock_each(utcnow()))
+        return next(waiting.lock_each(tick))
 
-    waiting = WaitingRuns(world.loop.isolation, None, "default")
+    waiting, tick = WaitingRuns("default"), world.loop.tick(Agenda())
     for task in tasks:
         type(task).objects.filter(pk=task.pk).update(executor="default")
     with forgotten():

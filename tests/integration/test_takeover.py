@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from django_sched import api
 from django_sched.db import Store
-from django_sched.engine.control import LoopControl
 from django_sched.engine.loop import Loop
+from django_sched.engine.owner import Control
 from django_sched.testing.driver import InlinePool
 
 
@@ -19,7 +19,8 @@ def test_the_job_of_a_deleted_task_keeps_its_place_in_its_group_through_a_takeov
     world.control.stopping = True
     world.turn()
 
-    new = world.loop = Loop(Store("new"), {"default": InlinePool()}, LoopControl(), world.committed)
+    control = Control()
+    new = world.loop = Loop(Store("new"), {"default": InlinePool()}, control)
     world.settle(sweep=True)
     assert world.names_running() == []
 
@@ -27,7 +28,7 @@ def test_the_job_of_a_deleted_task_keeps_its_place_in_its_group_through_a_takeov
     world.turn([(job, "cancelled") for job in world.running.values()])
     world.loop = new
     world.settle()
-    new.control.waker.close()
+    control.waker.close()
     assert world.names_running() == ["b"]
 
 

@@ -17,7 +17,7 @@ from django.db import connection
 from django_sched import api
 from django_sched.models import Node, Run
 from django_sched.models.database import utcnow, writing
-from django_sched.remote.outbox import PREFETCHED, QUEUED
+from django_sched.remote.publisher import PREFETCHED, QUEUED
 from tests.faults.proxy import Proxy
 from tests.remote.conftest import APP
 from tests.remote.gates import Gate

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from django_sched.engine.planner.heap import IndexedHeap
+from django_sched.rules.heap import IndexedHeap
 
 
 @settings(derandomize=True, database=None, max_examples=50, deadline=None)

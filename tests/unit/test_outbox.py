@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from django_sched.remote.outbox import PREFETCHED, QUEUED, SLICE, Outbox
+from django_sched.remote.publisher import PREFETCHED, QUEUED, SLICE, Outbox
 
 LEASE = 10
 TICK = 0.01

@@ -5,8 +5,7 @@ import threading
 import time
 
 from django_sched import conf
-from django_sched.engine import alert_candidates as outbox
-from django_sched.engine.events import Event
+from django_sched.engine.tick import Event
 from django_sched.models import Hold
 from django_sched.rules.states import State
 from django_sched.services import copies
@@ -41,9 +40,7 @@ class AlertService(Service):
     def notice(self, events: list[Event]) -> None:
         """Take the events as a hint to look now. What is mailed depends on the rows alone."""
         succeeded = [event.task_id for event in events if event.state == State.COMPLETED]
-        if conf.get().alerts and (
-            succeeded or any(event.reason and outbox.is_trouble(event) for event in events)
-        ):
+        if conf.get().alerts and (succeeded or any(event.reason and event.is_trouble for event in events)):
             with self._lock:
                 self._succeeded.update(succeeded)
                 self._has_work = True

@@ -10,7 +10,7 @@ from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.rows import Ending, Note, RunRow
 from django_sched.db.sql import to_json
-from django_sched.engine.decisions import Decisions
+from django_sched.engine.recorder import Decisions
 from django_sched.models import Run
 from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.text.results import ResultNotStored

@@ -12,11 +12,11 @@ from django_sched.db.pipelines import NEVER_RAN, Pipelines
 from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.db.runs import SCHEDULED_RUN
 from django_sched.db.tasks import Move
-from django_sched.engine.decisions import Decisions
-from django_sched.engine.isolation import Isolation
-from django_sched.engine.planner import policies
-from django_sched.engine.planner.policies import Admission
-from django_sched.engine.planner.run_queue import RunQueue
+from django_sched.engine import policies
+from django_sched.engine.policies import Admission
+from django_sched.engine.recorder import Decisions
+from django_sched.engine.run_queue import RunQueue
+from django_sched.engine.tick import Quarantine
 from django_sched.rules import pairing
 from django_sched.rules.history import RunSummary
 from django_sched.rules.states import Reason, State, Trigger
@@ -28,8 +28,8 @@ PIPELINE_BACKLOG, TOTAL_BACKLOG = 5_000, 30_000
 
 
 class Occurrences:
-    def __init__(self, queue: RunQueue, pipelines: Pipelines, isolation: Isolation, now: datetime) -> None:
-        self.queue, self.pipelines, self.isolation, self.now = queue, pipelines, isolation, now
+    def __init__(self, queue: RunQueue, pipelines: Pipelines, quarantine: Quarantine, now: datetime) -> None:
+        self.queue, self.pipelines, self.quarantine, self.now = queue, pipelines, quarantine, now
         self.decisions = Decisions()
         self._unstored = defaultdict[int, list[RunRow]](list)
         """The runs of each task that this step has let in."""
@@ -60,11 +60,11 @@ class Occurrences:
         linked = {task.id: task for task in tasks if task.has_dependents or task.has_prerequisites}
         self.pipelines.tasks |= linked
         if followers := self.pipelines.load_followers(pk for pk in linked if linked[pk].has_dependents):
-            self.isolation.read(followers, self.pipelines.load_prerequisites)
+            self.quarantine.read(followers, self.pipelines.load_prerequisites)
         # Since an edit, a backfill may have gone further than the cursor knows.
         if unsure := followers | {task.id for task in tasks if _is_first_since_edit(task, self.now)}:
             runs = self.pipelines.store.runs
-            for run in self.isolation.read(
+            for run in self.quarantine.read(
                 unsure, lambda ids: runs.latest(ids, self.now, SCHEDULED_RUN).values()
             ):
                 self._stored_until[run.task_id] = run.covers_until or run.scheduled_for
@@ -113,7 +113,7 @@ class Occurrences:
 
     def make_up_for(self, task: TaskRow) -> None:
         """Give an `@after` task the occurrences that it did not get while it was set aside."""
-        self.isolation.attempt(task.id, self._make_up_for, task)
+        self.quarantine.attempt(task.id, self._make_up_for, task)
 
     def _make_up_for(self, task: TaskRow) -> None:
         runs = self.pipelines.store.runs
@@ -177,7 +177,7 @@ class Occurrences:
         """The `@after` tasks directly behind this one, but for those that are set aside."""
         known = [pk for pk in self.pipelines.followers.get(task_id, ()) if pk in self.pipelines.edges]
         tasks = self.pipelines.tasks
-        return [tasks[pk] for pk in known if pk in tasks and pk not in self.isolation.set_aside]
+        return [tasks[pk] for pk in known if pk in tasks and pk not in self.quarantine.set_aside]
 
     def _let_in(self, run: RunRow) -> bool:
         """Apply the overlap policy. Returns whether the run may go ahead."""
@@ -224,7 +224,7 @@ class Occurrences:
             if not cause.key:
                 self._newest[cause.task.id] = _summary(cause)
             for task in self._followers(cause.task.id):
-                if run := self.isolation.compute(task.id, self._follower, task, cause, trigger):
+                if run := self.quarantine.compute(task.id, self._follower, task, cause, trigger):
                     causes.append(run)
 
     def _follower(self, task: TaskRow, cause: RunRow, trigger: str) -> RunRow | None:
@@ -274,8 +274,8 @@ class Occurrences:
             return at if timeline.includes(at) else None
         # Apart from the schedules, a join runs when each prerequisite has a run that it has not seen.
         runs, until = self.pipelines.store.runs, max(at, self.now)
-        known = self.isolation.read(pacemakers, lambda ids: runs.latest_unskipped(ids, until).values())
-        known += self.isolation.read([task.id], lambda ids: runs.latest(ids, until).values())
+        known = self.quarantine.read(pacemakers, lambda ids: runs.latest_unskipped(ids, until).values())
+        known += self.quarantine.read([task.id], lambda ids: runs.latest(ids, until).values())
         known = [run for run in known if run.task_id != cause.task.id]
         known += [self._newest[pk] for pk in [*pacemakers, task.id] if pk in self._newest]
         newest = {

@@ -1,3 +1,5 @@
+"""A min-heap whose entries can be moved."""
+
 import heapq
 from typing import Any, Generic, TypeVar
 
