@@ -15,7 +15,7 @@ from django_sched import conf
 from django_sched.models import Cursor, Hold, Lease, Node, Run, SetAside, Task
 from django_sched.models.database import UNREADABLE, DatabaseTime, utcnow
 from django_sched.rules.states import UNFINISHED, State
-from django_sched.rules.timing import Position
+from django_sched.rules.timing import ScheduleState
 from django_sched.text.durations import describe_duration
 
 OVERDUE = timedelta(minutes=1)
@@ -76,7 +76,7 @@ def check() -> Health:
     return health
 
 
-def is_overdue(position: Position) -> bool:
+def is_overdue(position: ScheduleState) -> bool:
     return bool(position.fires_at and position.fires_at < utcnow() - OVERDUE)
 
 

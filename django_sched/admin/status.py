@@ -41,7 +41,7 @@ def action_problem(path: str) -> str:
     return ""
 
 
-def coming(position: timing.Position, now: datetime) -> Iterator[datetime]:
+def coming(position: timing.ScheduleState, now: datetime) -> Iterator[datetime]:
     """The fire times after `now`."""
     if not (at := position.fires_at):
         return
@@ -56,7 +56,7 @@ def coming(position: timing.Position, now: datetime) -> Iterator[datetime]:
 @dataclass
 class TaskStatus:
     task: Task
-    position: timing.Position
+    position: timing.ScheduleState
     problem: str
     set_aside: SetAside | None
     on_hold: bool
@@ -161,9 +161,9 @@ CURSOR_IS_CURRENT = Q(
 """A scheduler has applied the task's latest edit, so its cursor can be believed."""
 
 
-def edited_positions(tasks: QuerySet[Task]) -> Iterator[tuple[int, timing.Position]]:
+def edited_positions(tasks: QuerySet[Task]) -> Iterator[tuple[int, timing.ScheduleState]]:
     """The positions of the tasks whose latest edit no scheduler has applied yet."""
-    edited = tasks.filter(Q(cursor=None) | ~CURSOR_IS_CURRENT).order_by().only(*timing.Timing._fields)
+    edited = tasks.filter(Q(cursor=None) | ~CURSOR_IS_CURRENT).order_by().only(*timing.ScheduleSpec._fields)
     now = utcnow()
     for task in unreadable.read(edited):
         yield task.pk, timing.reposition(None, task.timing, now)[0]

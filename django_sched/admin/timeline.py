@@ -26,7 +26,7 @@ from django_sched.models.database import batched, utcnow
 from django_sched.rules import graph
 from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import State
-from django_sched.rules.timing import INSTANT, Position, Timing
+from django_sched.rules.timing import INSTANT, ScheduleSpec, ScheduleState
 from django_sched.templatetags.display import GLYPHS, Links, brief, exact, href, kind_of, local, summary
 
 HOURS = (1, 6, 24)
@@ -243,16 +243,16 @@ def upcoming(now: datetime, end: datetime) -> Upcoming:
     return Upcoming(times, spare > 0)
 
 
-def _positions(tasks: QuerySet[Task], end: datetime) -> dict[Position, list[int]]:
+def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list[int]]:
     """The tasks that fire before `end`, grouped by position."""
     due = tasks.filter(status.CURSOR_IS_CURRENT, cursor__done=False, cursor__next_at__lt=end)
     groups = defaultdict(list)
     for row in due.values_list("pk", *(f"cursor__{name}" for name in COLUMNS)):
         groups[row[1:]].append(row[0])
-    found = defaultdict[Position, list[int]](list)
+    found = defaultdict[ScheduleState, list[int]](list)
     for (*values, next_at), ids in groups.items():
-        timing = Timing(**dict(zip(COLUMNS, values, strict=False)), enabled=True, restarted_at=end)
-        found[Position(timing, next_at)] += ids
+        timing = ScheduleSpec(**dict(zip(COLUMNS, values, strict=False)), enabled=True, restarted_at=end)
+        found[ScheduleState(timing, next_at)] += ids
     for pk, position in status.edited_positions(tasks):
         found[position._replace(timing=position.timing._replace(restarted_at=end))].append(pk)
     return found

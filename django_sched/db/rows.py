@@ -10,7 +10,7 @@ from typing import NamedTuple
 from django_sched import schedules
 from django_sched.db.sql import to_json
 from django_sched.rules.states import State, Trigger
-from django_sched.rules.timing import Position, SkippedRange, Timing
+from django_sched.rules.timing import ScheduleSpec, ScheduleState, SkippedRange
 
 
 class TaskRow(NamedTuple):
@@ -36,8 +36,8 @@ class TaskRow(NamedTuple):
     source: int | None
     """The prerequisite over whose result it fans out."""
     is_source: bool
-    timing: Timing
-    position: Position | None
+    timing: ScheduleSpec
+    position: ScheduleState | None
     """As stored in its cursor, which a new task lacks."""
 
     @property
@@ -49,7 +49,7 @@ class TaskRow(NamedTuple):
     def runs_once(self) -> bool:
         return self.timing.once or schedules.kind_of(self.timing.schedule) == "at"
 
-    def at(self, position: Position) -> "TaskRow":
+    def at(self, position: ScheduleState) -> "TaskRow":
         """The same task with another position."""
         return TaskRow(*self[:-1], position)  # several times faster than _replace()
 

@@ -12,9 +12,9 @@ from django_sched.db.sql import Sql, Update, Values, duration, instant
 from django_sched.models import Command, Cursor, Run, SetAside
 from django_sched.models.database import read
 from django_sched.models.task import default_overlap
-from django_sched.rules.timing import Position, Timing
+from django_sched.rules.timing import ScheduleSpec, ScheduleState
 
-CURSOR = ("task_id", *Timing._fields, "next_at", "last_at", "problem")
+CURSOR = ("task_id", *ScheduleSpec._fields, "next_at", "last_at", "problem")
 # Neither writes `done`, because any process that ran the task may be setting it now.
 MOVE_CURSOR = Update("move", Cursor, ("task_id", "next_at", "last_at"))
 RESET_CURSOR = Update("reset", Cursor, CURSOR)
@@ -33,7 +33,7 @@ class Move(NamedTuple):
     """A task as it is stored, and the position that its cursor is to have."""
 
     task: TaskRow
-    position: Position
+    position: ScheduleState
 
 
 class TaskStore:
@@ -166,8 +166,8 @@ class TaskStore:
         SetAside.objects.bulk_create([rows[pk] for pk in task_ids if pk in rows], batch_size=500)
 
 
-def _timing(row: Any) -> Timing:
-    return Timing(
+def _timing(row: Any) -> ScheduleSpec:
+    return ScheduleSpec(
         row.schedule,
         row.timezone,
         bool(row.enabled),
@@ -179,11 +179,11 @@ def _timing(row: Any) -> Timing:
     )
 
 
-def _task_row(row: Any, earlier: Timing | None) -> TaskRow:
+def _task_row(row: Any, earlier: ScheduleSpec | None) -> TaskRow:
     """`earlier` is the timing that the cursor was computed from, if the task has been edited since."""
     timing, position = _timing(row), None
     if row.done is not None:
-        position = Position(
+        position = ScheduleState(
             earlier or timing, instant(row.next_at), instant(row.last_at), bool(row.done), row.problem
         )
     if type(row.priority) is not int:  # SQLite stores anything

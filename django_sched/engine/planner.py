@@ -22,7 +22,7 @@ from django_sched.engine.run_queue import FreeWorkers, Groups, RunQueue, order_t
 from django_sched.engine.tick import Tick
 from django_sched.rules import timing
 from django_sched.rules.states import Reason, State, Trigger
-from django_sched.rules.timing import Position, SkippedRange
+from django_sched.rules.timing import ScheduleState, SkippedRange
 
 # What one tick does at most, which keeps it short however much is due.
 JUDGED_PER_STEP = 500
@@ -265,7 +265,7 @@ class Planner:
         return self._move(task, *timing.reposition(task.position, task.timing, tick.now), new)
 
     def _move(
-        self, task: TaskRow, position: Position, skipped: SkippedRange | None, new: Occurrences
+        self, task: TaskRow, position: ScheduleState, skipped: SkippedRange | None, new: Occurrences
     ) -> TaskRow:
         if skipped:
             new.add_skipped(task, skipped)

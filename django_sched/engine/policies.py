@@ -9,7 +9,7 @@ from typing import NamedTuple
 from django_sched import limits
 from django_sched.db.rows import Phase, RunRow, TaskRow
 from django_sched.rules.states import CatchUp, Overlap, Reason, State, Trigger
-from django_sched.rules.timing import Position, SkippedRange
+from django_sched.rules.timing import ScheduleState, SkippedRange
 
 ON_TIME = timedelta(minutes=1)
 CLOCK_SKEW = timedelta(seconds=1)
@@ -17,13 +17,13 @@ LONGEST_BACKOFF = timedelta(hours=1)
 
 
 class Due(NamedTuple):
-    position: Position
+    position: ScheduleState
     times: list[datetime]
     trigger: str
     missed: SkippedRange | None
 
 
-def come_due(position: Position, task: TaskRow, now: datetime, watching_since: datetime) -> Due:
+def come_due(position: ScheduleState, task: TaskRow, now: datetime, watching_since: datetime) -> Due:
     """Account for every occurrence up to `now`: those to run, and those missed before them."""
     timing, first = position.timing, position.next_at
     assert first and first <= now
@@ -41,7 +41,7 @@ def come_due(position: Position, task: TaskRow, now: datetime, watching_since: d
     missed = None
     if size > len(times):
         missed = SkippedRange(Reason.MISSED, first, last[-len(times) - 1], size - len(times))
-    moved = Position(timing, timing.clip(following), last[-1], position.done)
+    moved = ScheduleState(timing, timing.clip(following), last[-1], position.done)
     return Due(moved, times, Trigger.SCHEDULE if on_time and size == 1 else Trigger.CATCH_UP, missed)
 
 

@@ -14,8 +14,8 @@ from django_sched.models.command import notify
 from django_sched.models.database import PrimaryQuerySet, batched, read, utcnow, writing
 from django_sched.models.fields import NameField, StorageCheck
 from django_sched.models.task import Task
-from django_sched.rules.timing import Timing
-from django_sched.schedules import Closures, OnClosedDay, calendars, date_lists
+from django_sched.rules.timing import ScheduleSpec
+from django_sched.schedules import ClosedDays, OnClosedDay, calendars, date_lists
 from django_sched.text.user_input import quoted
 
 FIELDS = ("name", "weekdays", "country", "subdivision", "categories", "closed", "open")
@@ -112,12 +112,12 @@ class Calendar(models.Model):
         text_for = cache(lambda policy: str(self.closures(policy)))
         outdated = defaultdict(list)
         own = tasks.filter(calendar=self, on_closed_day__in=OnClosedDay.values).order_by("pk")
-        for task in read(own.only("name", "on_closed_day", *Timing._fields)):
+        for task in read(own.only("name", "on_closed_day", *ScheduleSpec._fields)):
             if (text := text_for(task.on_closed_day)) != task.closures and _can_take(task, text):
                 outdated[text].append(task.pk)
         return outdated
 
-    def closures(self, on_closed_day: str = OnClosedDay.SKIP) -> Closures:
+    def closures(self, on_closed_day: str = OnClosedDay.SKIP) -> ClosedDays:
         """The calendar as a value, for a task with this policy. Errors are keyed by field."""
         errors: dict[str, ValidationError] = {}
 
@@ -141,7 +141,7 @@ class Calendar(models.Model):
         if not (weekdays or region[0]):
             weekdays = calendars.MONDAY_TO_FRIDAY
         policy = OnClosedDay(on_closed_day).value
-        return Closures(weekdays, region[0], region[1], closed, opened, policy, categories)
+        return ClosedDays(weekdays, region[0], region[1], closed, opened, policy, categories)
 
     def warnings(self, today: date) -> list[str]:
         """How its coming year may differ from what its owner expects. Errors are for `clean_fields`."""

@@ -4,11 +4,11 @@ from django_sched import limits
 from django_sched.models.database import PrimaryQuerySet
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
-from django_sched.rules.timing import Position, Timing
+from django_sched.rules.timing import ScheduleSpec, ScheduleState
 
 
 class Cursor(models.Model):
-    """A task's `Position`. It copies the task's timing, so that one query finds edits that sent no signal."""
+    """A task's `ScheduleState`. Its copy of the timing shows up edits that sent no signal."""
 
     # No constraint here or on runs: the engine's inserts must not wait for an editor's lock on a task.
     task = models.OneToOneField(
@@ -37,6 +37,6 @@ class Cursor(models.Model):
         return f"{self.task_id}: {self.next_at}"
 
     @property
-    def position(self) -> Position:
-        timing = Timing(*(getattr(self, name) for name in Timing._fields))
-        return Position(timing, self.next_at, self.last_at, self.done, self.problem)
+    def position(self) -> ScheduleState:
+        timing = ScheduleSpec(*(getattr(self, name) for name in ScheduleSpec._fields))
+        return ScheduleState(timing, self.next_at, self.last_at, self.done, self.problem)

@@ -11,15 +11,15 @@ from django_sched import limits
 from django_sched.models import dependency
 from django_sched.models.database import UNREADABLE, batched, read, read_columns, task_model, utcnow
 from django_sched.rules import timing
-from django_sched.rules.timing import Position, Timing
+from django_sched.rules.timing import ScheduleSpec, ScheduleState
 
 if TYPE_CHECKING:
     from django_sched.models.task import Task
 
-CURSOR_COLUMNS = [f"cursor__{name}" for name in (*Timing._fields, *Position._fields[1:])]
+CURSOR_COLUMNS = [f"cursor__{name}" for name in (*ScheduleSpec._fields, *ScheduleState._fields[1:])]
 
 
-def forecast(tasks: "Collection[Task]") -> dict[int, Position]:
+def forecast(tasks: "Collection[Task]") -> dict[int, ScheduleState]:
     """The position of each task by id, in a number of queries that does not grow with the tasks."""
     positions = _positions(tasks)
     edges = dependency.upstream(pk for pk, position in positions.items() if timing.interval_of(position))
@@ -32,22 +32,26 @@ def forecast(tasks: "Collection[Task]") -> dict[int, Position]:
     return {pk: moved[pk][0] if pk in moved else position for pk, position in positions.items()}
 
 
-def _positions(tasks: "Collection[Task]") -> dict[int, Position]:
+def _positions(tasks: "Collection[Task]") -> dict[int, ScheduleState]:
     now, ids = utcnow(), [task.pk for task in tasks if task.pk]
     cursors = dict(read_columns(task_model().objects.filter(cursor__isnull=False), ids, *CURSOR_COLUMNS))
     return {task.pk: _position(task, cursors.get(task.pk), now) for task in tasks}
 
 
-def _position(task: "Task", cursor: Any, now: datetime) -> Position:
+def _position(task: "Task", cursor: Any, now: datetime) -> ScheduleState:
     """The task's position. If its times are unusable, the position has a problem and no next time."""
-    size = len(Timing._fields)
+    size = len(ScheduleSpec._fields)
     try:
-        stored = Position(Timing(*cursor[:size]), *cursor[size:]) if isinstance(cursor, tuple) else None
+        stored = (
+            ScheduleState(ScheduleSpec(*cursor[:size]), *cursor[size:]) if isinstance(cursor, tuple) else None
+        )
         position = timing.reposition(stored, task.timing, now)[0]
         problem = " ".join(task.unreadable.values())
         if position.next_at and position.next_at.year not in limits.YEARS:
             problem = _("Its next time is in the year %d.") % position.next_at.year
     except (*UNREADABLE, ValidationError) as error:
-        position = Position(Timing(task.schedule, task.timezone, task.enabled, False, None, None, now), None)
+        position = ScheduleState(
+            ScheduleSpec(task.schedule, task.timezone, task.enabled, False, None, None, now), None
+        )
         problem = _("Its times are unusable: %s") % error
     return position._replace(next_at=None, problem=problem) if problem else position

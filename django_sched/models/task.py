@@ -17,7 +17,7 @@ from django_sched.models.fields import InstantField, NameField, StorageCheck, Te
 from django_sched.models.forecast import forecast
 from django_sched.models.tags import TagsField
 from django_sched.rules.states import CatchUp, Overlap, State
-from django_sched.rules.timing import Timing
+from django_sched.rules.timing import ScheduleSpec
 
 _to_instant = InstantField().to_python
 
@@ -137,7 +137,7 @@ class Task(Readable):
         blank=True,
         help_text=_("Who is told of failures, separated by commas. Blank means the site's ADMINS."),
     )
-    # The text of its calendar's `Closures`, so that the engine needs no join. Empty without a calendar.
+    # The text of its calendar's `ClosedDays`, so that the engine needs no join. Empty without a calendar.
     closures = models.TextField(blank=True, default="", db_default="", editable=False)
     restarted_at = InstantField(_("schedule counted from"), default=utcnow, editable=False)
     # How it was paused: see `pauses`.
@@ -175,7 +175,9 @@ class Task(Readable):
         """Set what follows from writing these fields (None for all) over `stored`. Returns the names."""
         saved = {*FIELDS, "calendar_id"} if fields is None else {*fields}
         before, timing = stored.timing, self.timing
-        after = before._replace(**{name: getattr(timing, name) for name in Timing._fields if name in saved})
+        after = before._replace(
+            **{name: getattr(timing, name) for name in ScheduleSpec._fields if name in saved}
+        )
         values: dict[str, Any] = {}
         same_days = (self.calendar_id, self.on_closed_day) == (stored.calendar_id, stored.on_closed_day)
         if after.restarts(before) or not (same_days or saved.isdisjoint(derived.CALENDAR_FIELDS)):
@@ -226,8 +228,8 @@ class Task(Readable):
         return {name: problem for name, value in values if value and (problem := check.problem(value))}
 
     @property
-    def timing(self) -> Timing:
-        return Timing(
+    def timing(self) -> ScheduleSpec:
+        return ScheduleSpec(
             self.schedule,
             self.timezone or settings.TIME_ZONE,
             self.enabled,

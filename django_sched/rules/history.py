@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import UNFINISHED, State
-from django_sched.rules.timing import Position
+from django_sched.rules.timing import ScheduleState
 
 
 class RunSummary(NamedTuple):
@@ -41,7 +41,9 @@ class History(Timeline):
     The answers hold only for the period whose runs are given, with the nearest run on each side.
     """
 
-    def __init__(self, timeline: Timeline, runs: Iterable[RunSummary], position: Position | None) -> None:
+    def __init__(
+        self, timeline: Timeline, runs: Iterable[RunSummary], position: ScheduleState | None
+    ) -> None:
         self.timeline, self.zone = timeline, timeline.zone
         starts: dict[datetime, datetime | None] = {}
         """Where the interval starts that ends at each time."""

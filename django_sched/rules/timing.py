@@ -21,7 +21,7 @@ EARLIEST_PLAUSIBLE = datetime(2025, 1, 1, tzinfo=UTC)
 """A clock that shows an earlier time has not been set yet, so the stored times are the right ones."""
 
 
-class Timing(NamedTuple):
+class ScheduleSpec(NamedTuple):
     """The fields of a task that decide when it fires, with the default zone filled in."""
 
     schedule: str
@@ -42,7 +42,7 @@ class Timing(NamedTuple):
     def covers(self, at: datetime) -> bool:
         return (self.starts_at or at) <= at <= (self.ends_at or at)
 
-    def restarts(self, before: "Timing") -> bool:
+    def restarts(self, before: "ScheduleSpec") -> bool:
         """Whether changing from `before` to this starts the schedule afresh."""
         return (self.enabled and not before.enabled) or (
             (self.schedule, self.timezone, self.starts_at, self.closures)
@@ -50,8 +50,8 @@ class Timing(NamedTuple):
         )
 
 
-class Position(NamedTuple):
-    timing: Timing
+class ScheduleState(NamedTuple):
+    timing: ScheduleSpec
     next_at: datetime | None
     """The first occurrence not yet accounted for. It stands still while the task is disabled."""
     last_at: datetime | None = None
@@ -77,19 +77,21 @@ class SkippedRange(NamedTuple):
     size: int
 
 
-def reposition(old: Position | None, timing: Timing, now: datetime) -> tuple[Position, SkippedRange | None]:
+def reposition(
+    old: ScheduleState | None, timing: ScheduleSpec, now: datetime
+) -> tuple[ScheduleState, SkippedRange | None]:
     """The position under `timing`, and the occurrences of the old one that a restart leaves behind."""
     last_at, done = (old.last_at, old.done and timing.once) if old else (None, False)
     try:
         schedule = timing.parse()
     except ValidationError as error:
-        return Position(timing, None, last_at, done, error.messages[0]), None
+        return ScheduleState(timing, None, last_at, done, error.messages[0]), None
     if old and _has_only_a_new_calendar(old, timing, now):
         if not schedule.interval:
-            return Position(timing, _first_not_run(old, timing, now), last_at, done), None
+            return ScheduleState(timing, _first_not_run(old, timing, now), last_at, done), None
         if old.next_at and old.next_at <= now:  # what is due stays due, as far as the calendar now allows
             first = _first_after(old.next_at - schedule.interval, schedule, timing)
-            return Position(timing, first, last_at, done), None
+            return ScheduleState(timing, first, last_at, done), None
     if old is None or timing.restarted_at != old.timing.restarted_at:
         since = now if is_ahead(timing.restarted_at, now) else timing.restarted_at
     elif timing.restarts(old.timing) or old.problem or old.done != done or _reopened(old, timing):
@@ -97,7 +99,7 @@ def reposition(old: Position | None, timing: Timing, now: datetime) -> tuple[Pos
     elif is_ahead(last_at or timing.restarted_at, now):
         return _rewound(old._replace(timing=timing), now), None
     else:
-        return Position(timing, timing.clip(old.next_at), last_at, done), None
+        return ScheduleState(timing, timing.clip(old.next_at), last_at, done), None
     skipped = _passed_over(old, since) if old else None
     if skipped:
         last_at = skipped.last
@@ -106,7 +108,7 @@ def reposition(old: Position | None, timing: Timing, now: datetime) -> tuple[Pos
     since = max(since, last_at or since)
     if schedule.interval:
         since -= (since - _phase(old, timing, since)) % schedule.interval
-    return Position(timing, _first_after(since, schedule, timing), last_at, done), skipped
+    return ScheduleState(timing, _first_after(since, schedule, timing), last_at, done), skipped
 
 
 def is_ahead(stored: datetime | None, now: datetime) -> bool:
@@ -114,14 +116,14 @@ def is_ahead(stored: datetime | None, now: datetime) -> bool:
     return stored is not None and stored - now > CLOCK_TOLERANCE and now >= EARLIEST_PLAUSIBLE
 
 
-def _has_only_a_new_calendar(old: Position, timing: Timing, now: datetime) -> bool:
+def _has_only_a_new_calendar(old: ScheduleState, timing: ScheduleSpec, now: datetime) -> bool:
     """Whether a task that is firing as usual differs from its cursor in nothing but the calendar."""
     if not timing.enabled or old.done or old.problem or is_ahead(old.last_at or timing.restarted_at, now):
         return False
     return old.timing != timing and old.timing == timing._replace(closures=old.timing.closures)
 
 
-def _first_not_run(old: Position, timing: Timing, now: datetime) -> datetime | None:
+def _first_not_run(old: ScheduleState, timing: ScheduleSpec, now: datetime) -> datetime | None:
     """The first time under a new calendar that stands for an occurrence which has yet to run.
 
     Monday's occurrence has run, and then Monday is closed: it does not run again on Tuesday.
@@ -144,14 +146,14 @@ def _first_not_run(old: Position, timing: Timing, now: datetime) -> datetime | N
     return None
 
 
-def _phase(old: Position | None, timing: Timing, restart: datetime) -> datetime:
+def _phase(old: ScheduleState | None, timing: ScheduleSpec, restart: datetime) -> datetime:
     """What an `@every` task counts its intervals from when it restarts. A pause does not shift them."""
     if timing.starts_at:
         return timing.starts_at
     return old.anchor if old and old.timing.schedule == timing.schedule and not old.problem else restart
 
 
-def _rewound(old: Position, now: datetime) -> Position:
+def _rewound(old: ScheduleState, now: datetime) -> ScheduleState:
     """Go back to the first occurrence after `now`. The unique key keeps those that ran from running again."""
     schedule, since = old.timing.parse(), now
     if schedule.interval:
@@ -160,17 +162,17 @@ def _rewound(old: Position, now: datetime) -> Position:
     return old._replace(next_at=min(filter(None, [first, old.next_at]), default=None), last_at=None)
 
 
-def _first_after(since: datetime, schedule: schedules.Schedule, timing: Timing) -> datetime | None:
+def _first_after(since: datetime, schedule: schedules.Schedule, timing: ScheduleSpec) -> datetime | None:
     if timing.starts_at and timing.starts_at > since:
         since = timing.starts_at - (schedule.interval or INSTANT)
     return timing.clip(schedule.next_after(since))
 
 
-def _reopened(old: Position, timing: Timing) -> bool:
+def _reopened(old: ScheduleState, timing: ScheduleSpec) -> bool:
     return old.next_at is None and timing.ends_at != old.timing.ends_at
 
 
-def _passed_over(old: Position, until: datetime) -> SkippedRange | None:
+def _passed_over(old: ScheduleState, until: datetime) -> SkippedRange | None:
     if old.next_at is None or old.done:
         return None
     try:
@@ -181,7 +183,7 @@ def _passed_over(old: Position, until: datetime) -> SkippedRange | None:
     return SkippedRange(reason, old.next_at, last[0], size) if size else None
 
 
-def interval_of(position: Position) -> timedelta | None:
+def interval_of(position: ScheduleState) -> timedelta | None:
     """The interval of an `@every` task that is going to fire."""
     if position.fires_at:
         with suppress(ValidationError):
@@ -190,8 +192,8 @@ def interval_of(position: Position) -> timedelta | None:
 
 
 def align(
-    positions: Mapping[int, Position], edges: Iterable[tuple[int, int]], now: datetime
-) -> dict[int, tuple[Position, SkippedRange | None]]:
+    positions: Mapping[int, ScheduleState], edges: Iterable[tuple[int, int]], now: datetime
+) -> dict[int, tuple[ScheduleState, SkippedRange | None]]:
     """Move each `@every` task onto the instants of its oldest prerequisite with the same interval.
 
     `edges` are (task, prerequisite). Only the tasks that move are returned.
@@ -205,7 +207,7 @@ def align(
         order = [task_id for task_id in TopologicalSorter(peers).static_order() if task_id in peers]
     except CycleError:  # written with raw SQL; such tasks give up waiting, and say so
         return {}
-    moved: dict[int, tuple[Position, SkippedRange | None]] = {}
+    moved: dict[int, tuple[ScheduleState, SkippedRange | None]] = {}
     for task_id in order:
         own, first_id = positions[task_id], min(peers[task_id])
         first = moved[first_id][0] if first_id in moved else positions[first_id]
@@ -217,7 +219,7 @@ def align(
     return moved
 
 
-def _in_step(own: Position, first: Position) -> datetime | None:
+def _in_step(own: ScheduleState, first: ScheduleState) -> datetime | None:
     interval = interval_of(own)
     if not (interval and own.next_at and first.next_at):
         return None

@@ -36,7 +36,7 @@ class OnClosedDay(TextChoices):
 
 
 @dataclass(frozen=True)
-class Closures:
+class ClosedDays:
     """A calendar's closed days, and what happens to an occurrence on one.
 
     `str()` gives the text that tasks store, such as "1,2,3,4,5;DE;BY;20271224,20271231;;next".
@@ -62,11 +62,11 @@ class Closures:
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def parse(text: str) -> "Closures":
+    def parse(text: str) -> "ClosedDays":
         """The value whose `str()` is this text."""
         try:
             weekdays, country, subdivision, closed, opened, policy, *categories = text.split(";")
-            return Closures(
+            return ClosedDays(
                 read_weekdays(weekdays) if weekdays else frozenset(),
                 *read_region(country, subdivision),
                 read_dates(closed),
@@ -253,7 +253,7 @@ def _holidays_package() -> Any:
     return holidays
 
 
-def on_open_days(schedule: Schedule, closures: Closures) -> Schedule:
+def on_open_days(schedule: Schedule, closures: ClosedDays) -> Schedule:
     """The schedule with its occurrences on closed days dropped or moved."""
     if isinstance(schedule, WallClock):
         schedule = replace(schedule, pattern=OpenDaysPattern(schedule.pattern, closures))
@@ -282,7 +282,7 @@ def _never_fires() -> ValidationError:
 
 
 class OpenDaysPattern(Pattern):
-    def __init__(self, pattern: Pattern, closures: Closures) -> None:
+    def __init__(self, pattern: Pattern, closures: ClosedDays) -> None:
         if isinstance(pattern, RulePattern) and closures.on_closed_day == OnClosedDay.SKIP:
             pattern = RulePattern(pattern.rule, counted=closures.is_open)
         self.pattern, self.closures = pattern, closures
@@ -331,7 +331,7 @@ class OpenDaysPattern(Pattern):
 class EveryOnOpenDays(Every):
     """An interval that keeps counting on closed days, and does not fire on them."""
 
-    closures: Closures
+    closures: ClosedDays
 
     def describe(self) -> str:
         return f"{super().describe()}, {self.closures.describe()}"

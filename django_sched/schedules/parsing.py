@@ -14,7 +14,7 @@ from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
-from django_sched.schedules.calendars import Closures, on_open_days
+from django_sched.schedules.calendars import ClosedDays, on_open_days
 from django_sched.schedules.cron import Cron, CronLine, CronPattern, read_line
 from django_sched.schedules.dialects import Translation, translate
 from django_sched.schedules.kinds import SOME_TIME, After, At, Every, Kind, Manual, Schedule
@@ -47,7 +47,7 @@ _MOMENT = re.compile(r"\d{4}-\d\d?-\d\d?[ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?(Z|[+-]\
 def parse(text: str, timezone: str = "", calendar: str = "", starts_at: datetime | None = None) -> Schedule:
     """The schedule in this zone, or in `settings.TIME_ZONE` if it is blank.
 
-    `calendar` is the text of a `Closures`. `starts_at` is only used as the start of a rule without DTSTART.
+    `calendar` is the text of a `ClosedDays`. `starts_at` is only used as the start of a rule without DTSTART.
     """
     if not isinstance(text, str):
         hint = " " + _("For a single time, use @at or api.run_at.") if isinstance(text, datetime) else ""
@@ -102,7 +102,7 @@ def _parse(typed: str, timezone: str, calendar: str, starts_at: datetime | None)
             "With a calendar, DTSTART must be in the task's time zone, %(task)s, and not in %(rule)s."
         )
         raise ValidationError(message % {"task": zone.key, "rule": schedule.zone.key})
-    return on_open_days(schedule, Closures.parse(calendar))
+    return on_open_days(schedule, ClosedDays.parse(calendar))
 
 
 def _read(text: str, zone: ZoneInfo, starts_at: datetime | None = None) -> Schedule:

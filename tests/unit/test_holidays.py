@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 
 from django_sched import api
 from django_sched.models import Calendar
-from django_sched.rules.timing import Position, Timing, reposition
+from django_sched.rules.timing import ScheduleSpec, ScheduleState, reposition
 from django_sched.schedules import parse
 
 day, at = date.fromisoformat, datetime.fromisoformat
@@ -205,10 +205,10 @@ def test_an_edit_of_the_calendar_neither_repeats_nor_loses_an_occurrence(
 ):
     def timing(**fields):
         text = str(calendar(**fields).closures(policy))
-        return Timing(schedule, "UTC", True, False, None, None, datetime(2027, 1, 1, tzinfo=UTC), text)
+        return ScheduleSpec(schedule, "UTC", True, False, None, None, datetime(2027, 1, 1, tzinfo=UTC), text)
 
     now, before = at(f"2027-{now}Z"), timing().parse()
-    position = Position(timing(), before.next_after(now), before.latest_at_or_before(now))
+    position = ScheduleState(timing(), before.next_after(now), before.latest_at_or_before(now))
     for dates in f"2027-{closed}", f"2027-{closed}\n2027-12-24":  # a second edit changes nothing
         position, skipped = reposition(position, timing(closed=dates), now)
         assert (position.next_at, skipped) == (expected and at(f"2027-{expected}Z"), None)
@@ -217,7 +217,7 @@ def test_an_edit_of_the_calendar_neither_repeats_nor_loses_an_occurrence(
 @pytest.mark.parametrize(("now", "expected"), [("01-04 12:00", "01-06"), ("01-05 12:00", "02-03")])
 def test_a_position_that_was_counted_over_all_days_runs_once(now, expected):
     now, start = at(f"2027-{now}Z"), datetime(2027, 1, 1, tzinfo=UTC)
-    old = Timing(THIRD_WEEKDAY, "UTC", True, False, None, None, start)
-    position = Position(old, old.parse().next_after(now), old.parse().latest_at_or_before(now))
+    old = ScheduleSpec(THIRD_WEEKDAY, "UTC", True, False, None, None, start)
+    position = ScheduleState(old, old.parse().next_after(now), old.parse().latest_at_or_before(now))
     new = old._replace(closures=str(calendar(country="US").closures()))
     assert reposition(position, new, now)[0].next_at == at(f"2027-{expected} 09:00Z")

@@ -15,7 +15,7 @@ from django.core.exceptions import ValidationError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from django_sched.schedules import Closures, kind_of, parse
+from django_sched.schedules import ClosedDays, kind_of, parse
 from django_sched.schedules.calendars import read_region, read_weekdays
 from django_sched.schedules.date_lists import read_dates
 
@@ -60,7 +60,7 @@ rules = st.tuples(
 ).map(lambda parts: "DTSTART:{}\nRRULE:FREQ={}{}{}".format(*parts))
 lines = st.sampled_from(["0 18 L * *", "30 2 * * *", "0 0,9 * * sun", "30 1 1,25 * *", "15 0 * * fri,sat"])
 calendars = st.builds(
-    lambda region, **fields: Closures(country=region[0], subdivision=region[1], **fields),
+    lambda region, **fields: ClosedDays(country=region[0], subdivision=region[1], **fields),
     weekdays=st.sampled_from([WEEK, frozenset({0, 1, 2, 3, 4}), frozenset({0, 5})]),
     region=st.sampled_from([("", ""), ("US", ""), ("DE", "BY")]),
     closed=st.sampled_from([frozenset(), read_dates("2027-12-20..2028-01-09, 2029-03-30")]),
@@ -143,28 +143,28 @@ def test_a_rule_agrees_with_the_model(text, zone):
 @quick
 @given(lines | rules, st.sampled_from(ZONES), calendars)
 def test_a_calendar_agrees_with_the_model(text, zone, calendar):
-    assert Closures.parse(str(calendar)) == calendar
+    assert ClosedDays.parse(str(calendar)) == calendar
     assert_agrees(text, zone, calendar)
 
 
 @pytest.mark.parametrize("zone", ZONES)
 @pytest.mark.parametrize("minutes", [173, 24 * 60, 5000])
 def test_an_interval_keeps_counting_through_closed_days(zone, minutes):
-    calendar, step, end = Closures(WEEK, "US"), timedelta(minutes=minutes), START + 400 * DAY
+    calendar, step, end = ClosedDays(WEEK, "US"), timedelta(minutes=minutes), START + 400 * DAY
     times = [START + number * step for number in range(1, (end - START) // step + 1)]
     expected = [time for time in times if is_open(calendar, time.astimezone(ZoneInfo(zone)).date())]
     assert_fires_at(parse(f"@every {minutes}m", zone, str(calendar)), expected, end=end)
 
 
 def test_a_weekly_interval_on_a_closed_weekday_has_no_next_time():
-    assert parse("@every 7d", "UTC", str(Closures(WEEK))).next_after(at("2027-01-03T12:00Z")) is None
+    assert parse("@every 7d", "UTC", str(ClosedDays(WEEK))).next_after(at("2027-01-03T12:00Z")) is None
 
 
 @pytest.mark.parametrize(
     ("policy", "day"), [("next", "2027-03-15T13:00Z"), ("previous", "2027-03-12T14:00Z")]
 )
 def test_a_single_time_moves_and_keeps_its_time_of_day(policy, day):
-    schedule = parse("@at 2027-03-13 09:00", "America/New_York", str(Closures(WEEK, on_closed_day=policy)))
+    schedule = parse("@at 2027-03-13 09:00", "America/New_York", str(ClosedDays(WEEK, on_closed_day=policy)))
     assert list(schedule.times_after(START)) == [at(day)]
 
 
@@ -182,7 +182,7 @@ def test_a_single_time_moves_and_keeps_its_time_of_day(policy, day):
 )
 def test_what_a_calendar_cannot_apply_to_is_refused(text, policy, words):
     with pytest.raises(ValidationError, match=words):
-        parse(text, "Europe/Berlin", str(Closures(WEEK, "DE", on_closed_day=policy)))
+        parse(text, "Europe/Berlin", str(ClosedDays(WEEK, "DE", on_closed_day=policy)))
 
 
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ def test_rules_in_words(rule, words):
 
 
 def test_a_calendar_in_words():
-    assert parse("0 18 L * *", "UTC", str(Closures(WEEK, on_closed_day="previous"))).describe() == (
+    assert parse("0 18 L * *", "UTC", str(ClosedDays(WEEK, on_closed_day="previous"))).describe() == (
         "At 18:00 on the last day of the month, or on the previous open day if that day is closed"
     )
 
@@ -322,7 +322,7 @@ def test_typed_regions(typed):
         (read_region, ["XX", ""], "ISO code"),
         (read_region, ["DE", "Texas"], "It has: BB"),
         (read_region, ["", "BY"], "needs a country"),
-        (Closures.parse, ["1,2;DE"], "damaged"),
+        (ClosedDays.parse, ["1,2;DE"], "damaged"),
     ],
 )
 def test_a_refused_calendar_names_the_cause(read, typed, words):
@@ -332,6 +332,6 @@ def test_a_refused_calendar_names_the_cause(read, typed, words):
 
 def test_without_the_extra_only_public_holidays_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "holidays", None)
-    assert parse("1 2 * * *", "UTC", str(Closures(WEEK))).next_after(START)
+    assert parse("1 2 * * *", "UTC", str(ClosedDays(WEEK))).next_after(START)
     with pytest.raises(ValidationError, match=r"\[holidays\]"):
-        parse("1 2 * * *", "UTC", str(Closures(WEEK, "NZ")))
+        parse("1 2 * * *", "UTC", str(ClosedDays(WEEK, "NZ")))
