@@ -6,7 +6,7 @@ import sys
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -212,6 +212,21 @@ async def _finish(job: Awaitable[Any], cancellations: list[BaseException]) -> An
         except asyncio.CancelledError as cancellation:
             cancellations.append(cancellation)
             raise
+        finally:
+            if not cancellations and (left := asyncio.all_tasks() - {asyncio.current_task()}):
+                report_cancelled(left)
+
+
+def report_cancelled(tasks: Iterable[Any]) -> None:
+    """Say in the run's output that these asyncio tasks will not finish."""
+    print(
+        _("The job did not await these tasks, so they were cancelled: %s.") % task_names(tasks),
+        file=sys.stderr,
+    )
+
+
+def task_names(tasks: Iterable[Any]) -> str:
+    return ", ".join(sorted({getattr(task.get_coro(), "__qualname__", task.get_name()) for task in tasks}))
 
 
 # Tasks of Celery and `django.tasks`, recognised without importing either.

@@ -1,46 +1,84 @@
-"""What a worker resets, so that a run inherits nothing from the launcher or from the run before it."""
+"""What a fork must not share with its parent, and what a process must send off before it is killed."""
 
 import gc
+import logging
+import logging.handlers
+import os
+import pickle
+import random
 import sys
-from contextlib import suppress
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Queue, SimpleQueue
 from typing import Any
 
 from django.core.cache import caches
 from django.db import connections
-from django.db.backends.signals import connection_created
-from django.utils.translation import gettext as _
 
-from django_sched.executors.messages import Outcome
-from django_sched.rules.states import Reason
-from django_sched.runtime import transactions
+from django_sched import tracing
+from django_sched.executors import sessions
 
 _UNSEEDED_BITS = 96  # numpy takes 128 random bits when it is given no seed
+_RESTART_THREADS_ON_USE = ("sentry_sdk.",)
 
-_unseeded_generators: list[Any] = []
+_unseeded_numpy: list[Any] = []
+_unseeded_random: weakref.WeakSet[random.Random] = weakref.WeakSet()
+
+
+@contextmanager
+def noting_seeds() -> Iterator[None]:
+    """Note each `random.Random` that is given no seed. Afterwards it cannot be told from one that was."""
+
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        (_unseeded_random.add if a is None else _unseeded_random.discard)(generator)
+        python_seed(generator, a, version)
+
+    python_seed = random.Random.seed
+    random.Random.seed = seed  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        random.Random.seed = python_seed  # type: ignore[method-assign]
+
+
+def has_random_generators() -> bool:
+    """Whether there is a `random.Random` besides those that Python itself seeds again in a fork."""
+    pythons = [vars(random)["_inst"], getattr(vars(tempfile)["_name_sequence"], "_rng", None)]
+    return any(
+        issubclass(type(item), random.Random)
+        and type(item) is not random.SystemRandom
+        and item not in pythons
+        for item in gc.get_objects()
+    )
 
 
 def before_forks() -> None:
-    """Close every connection, and note the numpy generators that forks must not share."""
-    close_connections()
+    """Close every connection, empty the log buffers, and note the numpy generators that have no seed."""
+    sessions.close_all()
     caches.close_all()
+    flush_logs(0)
     if numpy_random := sys.modules.get("numpy.random"):
         for item in gc.get_objects():
             if numpy_random.BitGenerator in type(item).__bases__:
                 entropy = getattr(getattr(item, "seed_seq", None), "entropy", None)
                 if isinstance(entropy, int) and entropy.bit_length() > _UNSEEDED_BITS:
-                    _unseeded_generators.append(item)
+                    _unseeded_numpy.append(item)
 
 
 def after_fork() -> None:
-    # Python seeds its own `random` again in a fork, and numpy does not.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    for generator in _unseeded_generators:
+    for generator in _unseeded_numpy:
         generator.state = type(generator)().state
+    for generator in _unseeded_random:
+        random.Random.seed(generator)
     # The server may close a connection while its worker is idle.
     for database in connections.settings.values():
         database["CONN_HEALTH_CHECKS"] = True
-    connection_created.connect(transactions.watch_writes)
     open_caches()
 
 
@@ -50,63 +88,51 @@ def open_caches() -> None:
         caches.all()
 
 
-def has_uncommitted_work() -> bool:
-    """Whether any of this thread's connections has."""
-    return any(map(transactions.has_uncommitted_work, connections.all(initialized_only=True)))
+def threads_lost_in_forks() -> list[str]:
+    """The modules whose threads a fork of this process would lack. A trial fork shows which come back."""
+    if not (here := _thread_modules()):
+        return []
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writing, pickle.dumps(_thread_modules()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as answer:
+        there = pickle.load(answer)
+    os.waitpid(pid, 0)
+    return sorted(here - there)
 
 
-def as_uncommitted(outcome: Outcome) -> Outcome:
-    """The outcome of a job whose work is about to be rolled back. It has not completed."""
-    error = str(transactions.UncommittedWork())
-    return (
-        outcome if outcome.reason else outcome._replace(reason=Reason.ERROR.value, error=error, result=None)
-    )
+def _thread_modules() -> set[str]:
+    """The modules whose code the other threads run."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    modules = [getattr(vars(each).get("_target"), "__module__", None) or each.__module__ for each in others]
+    return {module for module in modules if not module.startswith(_RESTART_THREADS_ON_USE)}
 
 
-def reset_connections() -> bool:
-    """Do what Django does between requests, and end any transaction. Returns whether a connection is kept."""
-    kept = False
-    connection: Any
-    for connection in connections.all(initialized_only=True):
-        connection.queries_log.clear()
-        if hasattr(connection, "set_schema_to_public"):  # django-tenants does this before each request
-            connection.set_schema_to_public()
-        if transactions.in_transaction(connection):
-            connection.close()
-            del connections[connection.alias]  # it may still count the job's atomic blocks
-            print(_("The job left a transaction open. It was rolled back."), file=sys.stderr)
-        elif connection.connection is not None:
-            connection.close_if_unusable_or_obsolete()
-        kept |= connection.connection is not None or bool(connection.settings_dict["OPTIONS"].get("pool"))
-    return kept
+def flush(seconds: float) -> None:
+    """Send the log records and traces that are waiting, in about this long."""
+    flush_logs(seconds / 2)
+    tracing.flush(seconds / 2)
 
 
-def end_job_on_thread() -> bool:
-    """Reset the thread's connections, or drop those that cannot be. Returns whether work was uncommitted."""
-    uncommitted = False
-    try:
-        uncommitted = has_uncommitted_work()
-        reset_connections()
-    except Exception:
-        for connection in connections.all(initialized_only=True):
-            del connections[connection.alias]
-    return uncommitted
+def flush_logs(seconds: float) -> None:
+    """Wait this long for any `QueueListener` to catch up, and then flush every handler."""
+    deadline = time.monotonic() + seconds
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    for handler in [handler for logger in loggers for handler in getattr(logger, "handlers", ())]:
+        if isinstance(handler, logging.handlers.QueueHandler):
+            while _has_records(handler.queue) and time.monotonic() < deadline:
+                time.sleep(0.005)
+    # As `logging.shutdown` does, but without closing them. The newest may feed older ones.
+    for reference in vars(logging)["_handlerList"][::-1]:
+        with suppress(Exception):
+            reference().flush()
 
 
-def is_in_use(connection: Any) -> bool:
-    """Whether a job has left a transaction or a tenant on the connection, which other jobs must not get."""
-    tenants = sys.modules.get("django_tenants.utils")
-    if tenants and getattr(connection, "schema_name", None) not in (None, tenants.get_public_schema_name()):
-        return True
-    return connection.connection is not None and (
-        transactions.in_transaction(connection)
-        or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
-    )
-
-
-def close_connections() -> None:
-    """Close the database connections, and Django's pools of them."""
-    for connection in connections.all(initialized_only=True):
-        connection.close()
-        if hasattr(connection, "close_pool"):
-            connection.close_pool()
+def _has_records(queue: Any) -> bool:
+    if isinstance(queue, Queue):
+        return queue.unfinished_tasks > 0
+    return isinstance(queue, SimpleQueue) and not queue.empty()

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from django_sched.executors import cleanup, process, wire
+from django_sched.executors import cleanup, job_threads, process, sessions, wire
 from django_sched.executors.messages import SharedLimits
 from django_sched.executors.shared_worker import SharedWorker
 from django_sched.executors.worker import Worker
@@ -14,6 +14,8 @@ def run(directory: str, ends: wire.Ends) -> None:
     process.begin(ends.lifeline)
     os.chdir(directory)  # no worker starts while it is deleted
     cleanup.after_fork()
+    sessions.watch_connections()
+    job_threads.watch_threads()
     channel = wire.Channel(wire.inherit(ends.channel))
     with suppress(EOFError):
         if shared := channel.receive():

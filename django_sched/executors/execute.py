@@ -54,20 +54,15 @@ def execute(
 
     `Interrupted` passes through. `shared` means that other jobs run in this process at the same time.
     """
-    try:
-        with _Call(job, on_progress, on_error, shared) as call:
-            action, args, kwargs = call.prepare(resolve)
-            run = action.run_in_own_process if own_process else action
-            if not call.middleware:
-                call.value = run(*args, **kwargs)
-            elif action.is_async:
-                call.value = action.finish(call.middleware.call_async(partial(action.start, *args, **kwargs)))
-            else:
-                call.value = call.middleware.call(partial(run, *args, **kwargs))
-    except Interrupted:
-        if own_process:  # which is about to be killed
-            tracing.flush(conf.get().kill_grace.total_seconds() / 2)
-        raise
+    with _Call(job, on_progress, on_error, shared) as call:
+        action, args, kwargs = call.prepare(resolve)
+        run = action.run_in_own_process if own_process else action
+        if not call.middleware:
+            call.value = run(*args, **kwargs)
+        elif action.is_async:
+            call.value = action.finish(call.middleware.call_async(partial(action.start, *args, **kwargs)))
+        else:
+            call.value = call.middleware.call(partial(run, *args, **kwargs))
     return call.outcome
 
 

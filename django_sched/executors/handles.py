@@ -16,7 +16,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
 from django_sched import conf
-from django_sched.executors import launcher, project, wire
+from django_sched.executors import cleanup, launcher, project, wire
 from django_sched.executors.endings import stop_sentence
 from django_sched.executors.messages import Job, Outcome, SharedLimits, Snapshot
 from django_sched.executors.text import Output, error_text
@@ -50,8 +50,9 @@ class LauncherHandle:
         """
         handle = cls(project.describe(script))
         if handle._preload:
+            knows_seeds = not cleanup.has_random_generators()  # a fresh launcher sees them being made
             project.preload()
-            if threading.active_count() == 1:
+            if knows_seeds and threading.active_count() == 1:
                 with suppress(OSError):  # the pool tries again, and reports it
                     handle._start(fork=True)
         cls._of_command = handle

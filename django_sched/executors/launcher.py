@@ -54,6 +54,8 @@ def launch(control: int, lifeline: int, settings: int, preload: bool) -> None:
     os.set_inheritable(control, False)
     try:
         _load(settings)
+        _restart_unless_forks_work(control, lifeline, settings)
+        os.close(settings)
         work = _preloaded_worker()
     except BaseException:
         # The error goes to the first worker that is asked for. The pool's next try gets a new launcher.
@@ -70,6 +72,7 @@ def spawned(settings: int, *descriptors: int) -> None:
     with _until_exit(ends.output):
         process.begin(ends.lifeline)
         _load(settings)
+        os.close(settings)
         _preloaded_worker()(ends)
 
 
@@ -91,6 +94,14 @@ def _load(settings: int) -> None:
     gc.freeze()  # or each worker's collector would copy every shared page
 
 
+def _restart_unless_forks_work(control: int, lifeline: int, settings: int) -> None:
+    """Become a bare launcher, if that is what the project needs."""
+    from django_sched.executors import project
+
+    if not project.can_fork():
+        _exec("launch", [control, lifeline, settings], False)
+
+
 def _preloaded_worker() -> Callable[[wire.Ends], None]:
     from django_sched.executors import entry
 
@@ -98,9 +109,13 @@ def _preloaded_worker() -> Callable[[wire.Ends], None]:
 
 
 def _spawn(settings: int, ends: wire.Ends) -> None:
-    for descriptor in (*ends, settings):
+    _exec("spawned", [settings, *ends])
+
+
+def _exec(entry: str, descriptors: list[int], *arguments: object) -> None:
+    for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    os.execve(sys.executable, *command("spawned", settings, *ends))
+    os.execve(sys.executable, *command(entry, *descriptors, *arguments))
 
 
 @contextmanager

@@ -110,8 +110,10 @@ class Order:
     """A list of slots and packed jobs."""
     STOP = 1
     """A slot."""
-    LIMIT_THREADS = 2
-    """How many threads may serve its async jobs."""
+    LIMIT_CONNECTIONS = 2
+    """How many database connections its async jobs may have."""
+    RETIRED = 3
+    """No more jobs will come."""
 
 
 class News:
@@ -127,6 +129,8 @@ class News:
     """The worker should get no more jobs."""
     BLOCKED = 4
     """Where a job has blocked the event loop for too long. The worker should be killed."""
+    CONNECTIONS = 5
+    """The limit that it keeps to, and how many connections its async jobs have."""
 
 
 class Snapshot(NamedTuple):

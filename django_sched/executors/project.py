@@ -65,9 +65,9 @@ def store(description: bytes) -> int:
     return descriptor
 
 
+@cleanup.noting_seeds()
 def load(descriptor: int) -> None:
     description = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
-    os.close(descriptor)
     directory, sys.argv, script, configurations, module_name, values, databases = pickle.loads(description)
     os.chdir(directory)
     if script:
@@ -100,6 +100,7 @@ def stop_if_loading() -> None:
         raise SetUpDone
 
 
+@cleanup.noting_seeds()
 def preload() -> None:
     """Import what jobs will need, and close every connection that this opened."""
     modules = []
@@ -125,6 +126,20 @@ def preload() -> None:
         with suppress(Exception):  # likewise
             connections[alias]  # imports the driver
     cleanup.before_forks()
+
+
+def can_fork() -> bool:
+    """Whether forked workers would have the threads that the project has started. If not, this says so."""
+    if "START_METHOD" in getattr(settings, "SCHED", {}) or not (lost := cleanup.threads_lost_in_forks()):
+        return True
+    logger.warning(
+        "A thread of %s was started while Django was set up, and a forked worker would lack it. "
+        "So each worker starts as a fresh interpreter, which is slower. "
+        'To choose for yourself, set SCHED["START_METHOD"].',
+        ", ".join(lost),
+    )
+    cleanup.flush_logs(1)
+    return False
 
 
 def _pickle_each(values: Mapping[str, Any]) -> dict[str, bytes]:

@@ -20,7 +20,6 @@ from django_sched.rules.states import Reason
 
 _START_SECONDS = 1.0  # in which a worker that is not stuck begins a job
 _CHECK_SECONDS = 0.1
-_LEAST_ORM_THREADS = 2
 
 
 class SharedHandle(WorkerHandle):
@@ -36,7 +35,9 @@ class SharedHandle(WorkerHandle):
         """For the jobs with a time limit: the earliest time at which it can be reached."""
         self.kill_at: dict[int, float] = {}
         """For the jobs that were told to stop: when their grace ends."""
-        self.jobs_given = self.orm_threads = 0
+        self.jobs_given = self.connections = self.connection_limit = 0
+        self.reserved = 0
+        """The connections that it has, or may open. A lower limit counts only once it has answered."""
         self.given_at = self.heard_at = 0.0
         self.is_async = self.stack_requested = False
         self.crash = self.crash_stack = ""
@@ -190,21 +191,28 @@ class SharedPool(BasePool[SharedHandle]):
         if worker not in self._busy:
             self._busy.add(worker)
             worker.deadline = math.inf
-            self._share_threads()
+            self._share_connections()
         self._set_deadline(worker, min(worker.deadline, worker.give(jobs)))
         if worker.unsent:
             self._wake()
         if worker.jobs_given >= limits.WORKER_JOBS:
             self._make_unavailable(worker)
 
-    def _share_threads(self) -> None:
-        """Divide the threads for ORM calls among the event loops, to bound the database connections."""
-        loops = [worker for worker in self._busy if worker.is_async]
+    def _share_connections(self) -> None:
+        """Divide `THREADS` connections among the event loops. One gets more only as others give them up."""
+        if not any(worker.is_async for worker in self._busy):
+            return
+        loops = [worker for worker in self._workers if worker.is_async]
+        active = [worker for worker in loops if worker in self._busy or worker.connections]
+        free = max(self._limits.threads - sum(worker.reserved for worker in loops), 0)
         for worker in loops:
-            share = max(self._limits.threads // len(loops), _LEAST_ORM_THREADS)
-            if worker.orm_threads != share:
-                worker.orm_threads = share
-                worker.send((Order.LIMIT_THREADS, share))
+            share = self._limits.threads // len(active) if worker in active else 0
+            limit = min(share, worker.reserved + free)
+            if limit > worker.reserved:
+                free, worker.reserved = free - (limit - worker.reserved), limit
+            if limit != worker.connection_limit:
+                worker.connection_limit = limit
+                worker.send((Order.LIMIT_CONNECTIONS, limit))
 
     def _make_unavailable(self, worker: SharedHandle) -> None:
         super()._make_unavailable(worker)
@@ -226,23 +234,27 @@ class SharedPool(BasePool[SharedHandle]):
                 self._learn_kind(worker, is_async=value)
             elif kind == News.RETIRING:
                 self._make_unavailable(worker)
+                worker.send((Order.RETIRED, None))
+            elif kind == News.CONNECTIONS:
+                limit, worker.connections = value
+                if limit == worker.connection_limit:
+                    worker.reserved = max(limit, worker.connections)
             elif kind == News.BLOCKED:
                 worker.crash = _("The worker process was killed, because a job blocked its event loop.")
                 worker.crash_stack = value
                 self._kill(worker)
         if not worker.jobs:
             self._busy.discard(worker)
-            self._share_threads()
             if self._by_action.get(worker.action) is worker:
                 self._keep_idle(worker)
             elif not worker.leaving:
                 self._dismiss(worker)
+        self._share_connections()
 
     def _learn_kind(self, worker: SharedHandle, *, is_async: bool) -> None:
         worker.is_async = is_async
         (self._async_actions.add if is_async else self._async_actions.discard)(worker.action)
         self._changed |= is_async
-        self._share_threads()
 
     # Stopping jobs.
 

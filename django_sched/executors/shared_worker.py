@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from enum import Enum, auto
 from functools import partial
 from itertools import dropwhile
 from queue import Empty, SimpleQueue
@@ -27,7 +28,8 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits
-from django_sched.executors import cleanup, process, wire
+from django_sched.actions.kinds import report_cancelled, task_names
+from django_sched.executors import cleanup, job_threads, process, sessions, wire
 from django_sched.executors.capture import SharedCapture
 from django_sched.executors.execute import (
     Interrupted,
@@ -39,30 +41,65 @@ from django_sched.executors.execute import (
 )
 from django_sched.executors.messages import Job, News, Order, Outcome, SharedLimits
 from django_sched.executors.text import error_text
-from django_sched.executors.threads import OrmCalls, Threads, raise_in_thread
+from django_sched.executors.threads import AsyncDatabase, OrmCalls, Threads
 from django_sched.rules.states import Reason
-from django_sched.runtime.transactions import UncommittedWork
 
 _WATCH_SECONDS = 0.2
+_POLL_SECONDS = 0.01
 _OWN_MODULES = ("django_sched.", "threading", "asyncio.", "concurrent.", "asgiref.")
 
 _running: contextvars.ContextVar["RunningJob | None"] = contextvars.ContextVar("running", default=None)
 
 
-class RunningJob:
+class Creator(Enum):
+    """Whose code created a task. That says whether other runs may depend on it, as on a shared client's."""
+
+    JOB = auto()
+    """The action's own function. They do not."""
+    PROJECT = auto()
+    """Other code of the project. They may."""
+    LIBRARY = auto()
+    """An installed library, which ends its own tasks."""
+
+
+class RunningJob(job_threads.JobThreads):
     stopped = ended = False
-    thread: int | None = None
+    returned = False
+    """Whether an async job's own code has ended. The tasks and calls that it started may not have."""
+    waits_for_neighbours = False
     task: "asyncio.Task[None] | None" = None
     orm: OrmCalls | None = None
 
     def __init__(self, slot: int, job: Job, status: wire.SharedStatus) -> None:
+        super().__init__()
         self.slot, self.job, self._status = slot, job, status
-        self.children: set[asyncio.Task[Any] | Future[Any]] = set()
-        """The tasks, and the calls in the loop's own threads, that it has started and that have not ended."""
+        self.children: dict[asyncio.Task[Any], Creator] = {}
+        """The tasks that it has started, and that have not ended."""
+        self.loop_calls: set[Future[Any]] = set()
+        """Its unfinished calls of `asyncio.to_thread` and the like."""
 
-    def add_child(self, child: "asyncio.Task[Any] | Future[Any]") -> None:
-        self.children.add(child)
-        child.add_done_callback(self.children.discard)
+    def enter(self) -> None:
+        """Make it the job of the present context."""
+        _running.set(self)
+        job_threads.current.set(self)
+
+    def children_of(self, *creators: Creator) -> "list[asyncio.Task[Any]]":
+        return [task for task, creator in self.children.items() if creator in creators and not task.done()]
+
+    def cancel(self) -> None:
+        """On the event loop. It may have handed a thread another call since it was told to stop."""
+        if self.task and not self.returned:
+            self.interrupt()
+            self.task.cancel()
+
+    def waits_for_others(self) -> bool:
+        """Whether it waits for one of asyncio's locks, events or queues."""
+        for task in filter(None, [self.task, *self.children.copy()]):
+            modules = [_module(frame) for frame in _awaits(task.get_coro())]
+            waits_for_socket = any(module.startswith("anyio._backends") for module in modules)
+            if modules and modules[-1] in ("asyncio.locks", "asyncio.queues") and not waits_for_socket:
+                return True
+        return False
 
     def report_progress(self, done: int, total: int | None) -> None:
         if not self.ended:
@@ -82,19 +119,23 @@ class SharedWorker:
         self._status = wire.SharedStatus(ends.status)
         self._capture = SharedCapture(ends.output, _current_slot)
         self._threads = Threads(shared.threads)
+        self._database = AsyncDatabase()
+        self._database.install()
         self._lock = threading.Lock()
-        """Held to stop a job and to end one, so that a stop never reaches the next job."""
+        """Held to stop a job and to end one, so that a stop never reaches the next job in its slot."""
         self._jobs: dict[int, RunningJob] = {}
         self._news: SimpleQueue[tuple[int, int, Any]] = SimpleQueue()
         self._is_async: bool | None = None
-        self._closing = False
+        self._closing = self._retired = False
+        self._flusher: threading.Thread | None = None
+        self._connections_reported = (0, 0)
         self._first_memory = process.peak_memory()
         self._context = contextvars.copy_context()
 
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_make_task)
-        self._loop.set_default_executor(_LoopExecutor(shared.threads))
-        SyncToAsync.single_thread_executor = _OrmExecutor(self._threads)
+        self._loop.set_default_executor(others := _LoopExecutor(shared.threads, self._database))
+        SyncToAsync.single_thread_executor = _OrmExecutor(self._database, others)
         self._loop_answered = True
         self._blocker: RunningJob | None = None
         self._blocked_since = 0.0
@@ -126,8 +167,11 @@ class SharedWorker:
                     )
                 elif order == Order.STOP:
                     self._stop(value)
+                elif order == Order.RETIRED:
+                    self._retired = True
                 else:
-                    self._threads.limit = value
+                    self._database.set_limit(value)
+                    self._report_connections()
         self._closing = True
         self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -144,6 +188,12 @@ class SharedWorker:
             if news or self._jobs:  # an empty list shows that this process is not stuck
                 self._channel.send(news)
 
+    def _report_connections(self) -> None:
+        with self._lock:
+            if (now := (self._database.limit, self._database.in_use)) != self._connections_reported:
+                self._connections_reported = now
+                self._news.put((News.CONNECTIONS, 0, now))
+
     # Running jobs.
 
     def _accept(self, jobs: list[RunningJob]) -> None:
@@ -156,24 +206,22 @@ class SharedWorker:
     def _run_on_thread(self, running: RunningJob) -> None:
         outcome, context = None, contextvars.copy_context()
         with suppress(Interrupted):
-            try:
-                running.thread = threading.get_ident()
-                if not running.stopped:
-                    outcome = context.run(self._call, running)
-            finally:
-                self._leave_thread(running)
+            outcome = context.run(running.interruptible(partial(self._call, running)))
         if os.getpid() != self._pid:  # the job forked, and its child came back here
             os._exit(bool(outcome and outcome.reason))
         if self._is_async and not (outcome or running.stopped):
             self._accept([running])
             return
-        if context.run(cleanup.end_job_on_thread) and outcome:
-            outcome = cleanup.as_uncommitted(outcome)
+        running.left_uncommitted |= context.run(sessions.reset, close=running.stopped)
+        while running.stopped and running.working:
+            time.sleep(_POLL_SECONDS)
         self._end(running, outcome)
 
     def _call(self, running: RunningJob) -> Outcome | None:
         """Call a plain job. The first jobs come here in any case, as an import must not block the loop."""
-        _running.set(running)
+        if running.stopped:
+            return None
+        running.enter()
         if not self._is_async:
             self._status.begin(running.slot)
         if self._is_async is None:
@@ -184,19 +232,13 @@ class SharedWorker:
             return None
         return execute(running.job, running.report_progress, running.log_failure, shared=True)
 
-    def _leave_thread(self, running: RunningJob) -> None:
-        with self._lock:
-            running.thread = None
-        if running.stopped:
-            time.sleep(0)  # an interruption that is on its way arrives by now
-
     def _start_tasks(self, jobs: list[RunningJob]) -> None:
         for running in jobs:
             asyncio.Task(self._run_as_task(running), loop=self._loop)
 
     async def _run_as_task(self, running: RunningJob) -> None:
         outcome = None
-        _running.set(running)
+        running.enter()
         try:
             running.task = asyncio.current_task()
             if not running.stopped:
@@ -205,20 +247,35 @@ class SharedWorker:
         except (asyncio.CancelledError, Interrupted) as error:
             if not running.stopped:  # by its own code, or by another job's
                 outcome = _cancelled(running.job, error)
-        # After a success they stay, since a client that the runs share may have started them.
-        must_stop = running.stopped or (outcome and outcome.reason == Reason.ERROR)
-        if must_stop and any(isinstance(child, asyncio.Task) for child in list(running.children)):
-            self._news.put((News.RETIRING, 0, None))  # such a client would be broken now
-        while must_stop and running.children:
-            with suppress(asyncio.CancelledError):
-                await _cancel_and_wait(running.children)
+        running.returned = True
+        if running.children:
+            await self._end_tasks(running)
+        while running.loop_calls or (running.stopped and running.working):
+            await _pause()
         while running.orm and (ending := running.orm.end()):
             with suppress(asyncio.CancelledError):
-                if await asyncio.wrap_future(ending) and outcome:
-                    outcome = cleanup.as_uncommitted(outcome)
+                running.left_uncommitted |= await asyncio.wrap_future(ending)
         self._end(running, outcome)
 
+    async def _end_tasks(self, running: RunningJob) -> None:
+        """Cancel the tasks that the job did not await, as `asyncio.run` does, but break no shared client."""
+        if running.children_of(Creator.JOB, Creator.PROJECT):
+            self._news.put((News.RETIRING, 0, None))  # later runs get a new process, with new clients
+            await _cancel_tasks(running, Creator.JOB)
+            running.waits_for_neighbours = not running.stopped
+            while running.waits_for_neighbours and running.children_of(Creator.PROJECT):
+                if self._retired and all(each.returned for each in list(self._jobs.values())):
+                    break
+                await _pause()
+            running.waits_for_neighbours = False
+            await _cancel_tasks(running, Creator.JOB, Creator.PROJECT)
+        if tasks := running.children_of(Creator.LIBRARY):
+            sentence = _("A library's background tasks go on, since other runs may need them: %s.")
+            print(sentence % task_names(tasks), file=sys.stderr)
+
     def _end(self, running: RunningJob, outcome: Outcome | None) -> None:
+        if outcome and running.left_uncommitted:
+            outcome = sessions.as_uncommitted(outcome)
         fields = outcome and outcome.pack()
         with self._lock:
             running.ended, running.task = True, None
@@ -231,13 +288,15 @@ class SharedWorker:
         with self._lock:
             if not (running := self._jobs.get(slot)):
                 return
+            if running.waits_for_neighbours:  # it ended in time, so it keeps its outcome
+                running.waits_for_neighbours = False
+                return
             running.stopped = True
             self._news.put((News.STOPPING, slot, self._where(running)))
-            if running.thread:
+            if running.interrupt():
                 self._news.put((News.RETIRING, 0, None))  # this may leave a library's state half changed
-                raise_in_thread(running.thread, Interrupted)
-            elif running.task:
-                self._loop.call_soon_threadsafe(running.task.cancel)
+            if running.task:
+                self._loop.call_soon_threadsafe(running.cancel)
 
     def _where(self, running: RunningJob) -> str:
         threads = sys._current_frames()
@@ -246,7 +305,8 @@ class SharedWorker:
             frames += _calls(threads.get(threading.main_thread().ident or 0))
         elif running.task:
             frames += _awaits(running.task.get_coro())
-        frames += _calls(threads.get(running.thread or (running.orm and running.orm.thread) or 0))
+        for thread in list(running.working)[:1]:
+            frames += _calls(threads.get(thread))
         lines = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in frames).format()
         return "Traceback (most recent call last):\n" + "".join(lines) if lines else ""
 
@@ -262,6 +322,14 @@ class SharedWorker:
             self._news.put((News.RETIRING, 0, None))
         if self._is_async and self._jobs:
             self._watch_loop(now)
+            self._database.break_deadlock()
+        self._database.cursors.close_if_unused()
+        self._report_connections()
+        may_be_killed = any(running.stopped for running in list(self._jobs.values()))
+        if may_be_killed and not (self._flusher and self._flusher.is_alive()):
+            seconds = conf.get().kill_grace.total_seconds() / 2
+            self._flusher = threading.Thread(target=cleanup.flush, args=[seconds], daemon=True)
+            self._flusher.start()
 
     def _watch_loop(self, now: float) -> None:
         """Interrupt a stopped job that blocks the loop, and give up a loop that stays blocked."""
@@ -287,51 +355,69 @@ class SharedWorker:
 class _OrmExecutor(ThreadPoolExecutor):
     """Takes the place of asgiref's one thread for all `sync_to_async` calls, where jobs would queue."""
 
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, database: AsyncDatabase, others: ThreadPoolExecutor) -> None:
         super().__init__(1)
-        self._orm_threads = threads
+        self._database, self._others = database, others
 
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         running = _running.get()
-        if not (running and running.task):
-            return super().submit(call, *args, **kwargs)
-        running.orm = running.orm or OrmCalls(self._orm_threads)
-        return running.orm.submit(partial(call, *args, **kwargs))
+        if not (running and running.task):  # from a background task
+            return self._others.submit(call, *args, **kwargs)
+        running.orm = running.orm or OrmCalls(self._database, running.waits_for_others)
+        return running.orm.submit(running.interruptible(partial(call, *args, **kwargs)))
 
 
 class _LoopExecutor(ThreadPoolExecutor):
-    """For `asyncio.to_thread` and the like. A job has not stopped while such a call goes on."""
+    """For `asyncio.to_thread` and the like. A run has not ended while such a call goes on."""
+
+    def __init__(self, threads: int, database: AsyncDatabase) -> None:
+        super().__init__(threads)
+        self._database = database
 
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = super().submit(contextvars.copy_context().run, _as_request, partial(call, *args, **kwargs))
-        if running := _running.get():
-            running.add_child(future)
+        call, running = partial(call, *args, **kwargs), _running.get()
+        request = partial(self._database.as_request, running.interruptible(call) if running else call)
+        # In no job's context, so that an interruption cannot cut the closing of its connections short.
+        submit = partial(super().submit, contextvars.copy_context().run, request)
+        future: Future[Any] = contextvars.Context().run(submit)
+        if running and not running.returned:
+            running.loop_calls.add(future)
+            future.add_done_callback(running.loop_calls.discard)
         return future
-
-
-def _as_request(call: Callable[[], Any]) -> Any:
-    """Make a call, and leave nothing on the thread's connections for the next, which may be another job's."""
-    try:
-        result = call()
-    finally:
-        uncommitted = cleanup.end_job_on_thread()
-    if uncommitted:
-        raise UncommittedWork
-    return result
 
 
 def _make_task(loop: Any, coroutine: Any, /, **options: Any) -> "asyncio.Task[Any]":
     task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, **options)
-    if running := _running.get():
-        running.add_child(task)
+    context = options.get("context")
+    if running := (_running.get() if context is None else context.get(_running)):
+        running.children[task] = _creator(sys._getframe(1), running.job.path)
+        task.add_done_callback(running.children.pop)
     return task
 
 
-async def _cancel_and_wait(children: "set[asyncio.Task[Any] | Future[Any]]") -> None:
-    for child in (waiting := list(children)):
-        child.cancel()
-    await asyncio.gather(*map(asyncio.wrap_future, waiting), return_exceptions=True)
-    children.difference_update(waiting)
+def _creator(frame: FrameType, action: str) -> Creator:
+    while frame.f_back and _module(frame).startswith("asyncio."):
+        frame = frame.f_back
+    module = _module(frame)
+    if f"{module}.{frame.f_code.co_qualname.partition('.')[0]}" == action:
+        return Creator.JOB
+    is_installed = "-packages" in frame.f_code.co_filename and module.split(".")[0] != action.split(".")[0]
+    return Creator.LIBRARY if is_installed or _is_ours(frame) else Creator.PROJECT
+
+
+async def _cancel_tasks(running: RunningJob, *creators: Creator) -> None:
+    while tasks := running.children_of(*creators):
+        if not running.stopped:
+            report_cancelled(tasks)
+        for task in tasks:
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _pause() -> None:
+    with suppress(asyncio.CancelledError):  # by a job that cancels every task
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _cancelled(job: Job, error: BaseException) -> Outcome:
@@ -370,7 +456,9 @@ def _or_exit(work: Callable[[], None]) -> None:
 def _calls(frame: FrameType | None) -> list[FrameType]:
     """A thread's frames from the job's code inward."""
     frames = []
-    while frame and frame.f_globals is not globals():  # further out, a fork has its parent's frames
+    while (
+        frame and frame.f_globals is not globals() and frame.f_globals is not vars(job_threads)
+    ):  # further out, a fork has its parent's frames
         frames.append(frame)
         frame = frame.f_back
     return list(dropwhile(_is_ours, reversed(frames)))
@@ -386,4 +474,8 @@ def _awaits(coroutine: Any) -> list[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(_OWN_MODULES)
+    return _module(frame).startswith(_OWN_MODULES)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,23 +1,23 @@
 """The threads of a shared worker: those that run plain jobs, and those that serve async jobs' ORM calls."""
 
-import ctypes
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_sched.executors import cleanup
+from django_sched.executors import cleanup, sessions
+from django_sched.runtime.exceptions import Interrupted
+from django_sched.runtime.transactions import UncommittedWork
 
 _IDLE_SECONDS = 1.0
-
-_chunked_cursors = threading.local()
-_last_served = threading.local()
 
 
 class Threads:
@@ -28,11 +28,11 @@ class Threads:
     """
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
+        self._limit = limit
         self._lock = threading.Lock()
         self._calls: deque[Callable[[], object]] = deque()
         self._idle: list[threading.Lock] = []
-        self._count = 0
+        self.count = 0
         self._waking = False
 
     def run(self, calls: Iterable[Callable[[], object]]) -> None:
@@ -40,19 +40,28 @@ class Threads:
             self._calls.extend(calls)
             self._wake_one()
 
+    def set_limit(self, limit: int) -> None:
+        with self._lock:
+            self._limit = limit
+            self._wake_one()
+
+    def is_short(self) -> bool:
+        """Whether calls are waiting for a thread."""
+        return bool(self._calls)
+
     def _wake_one(self) -> None:
         if self._waking or not self._calls:
             return
         if self._idle:
             self._idle.pop().release()
-        elif self._count < self.limit:
+        elif self.count < self._limit:
             try:
                 threading.Thread(target=self._serve, name="django_sched.job", daemon=True).start()
             except RuntimeError:  # the system allows no more, so the calls wait for those that there are
-                if self._count:
+                if self.count:
                     return
                 raise
-            self._count += 1
+            self.count += 1
         else:
             return
         self._waking = True
@@ -72,8 +81,8 @@ class Threads:
             self._waking = False
         while True:
             with self._lock:
-                if self._count > self.limit:
-                    self._count -= 1
+                if self.count > self._limit:
+                    self.count -= 1
                     self._wake_one()
                     return False
                 if not self._calls:
@@ -91,25 +100,95 @@ class Threads:
             if wakeup.acquire(blocking=False):
                 return True
             self._idle.remove(wakeup)
-            self._count -= 1
+            self.count -= 1
             return False
 
 
-def raise_in_thread(thread: int, exception: type[BaseException]) -> None:
-    """The thread raises it when it next runs Python code. A call that waits in C is not cut short."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(exception))
+class AsyncDatabase:
+    """The connections of a process's async jobs, and the threads that they belong to.
+
+    `limit` is this process's share of the executor's connections. The threads for `sync_to_async` have one
+    each. A call of `asyncio.to_thread` borrows one if it connects. Either kind can always have one, or a job
+    that holds the one kind could wait for ever for the other.
+    """
+
+    def __init__(self) -> None:
+        self.limit = 0
+        self.threads = Threads(1)
+        self.waiting_jobs: set[OrmCalls] = set()
+        """The jobs that keep a thread, and are making no call on it."""
+        self.cursors = IteratorCursors()
+        self._changed = threading.Condition()
+        self._borrowed = self._needed = 0
+        self._call = threading.local()
+
+    @property
+    def in_use(self) -> int:
+        return self.threads.count + self._borrowed
+
+    def install(self) -> None:
+        """Make a call of `as_request` wait for its turn before it connects."""
+
+        def connect(connection: Any) -> None:
+            if getattr(self._call, "must_borrow", False):
+                self._borrow()
+            django_connect(connection)
+
+        wrapper: Any = BaseDatabaseWrapper
+        django_connect, wrapper.connect = wrapper.connect, connect
+
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self._apply_limit()
+
+    def as_request(self, call: Callable[[], Any]) -> Any:
+        """Make a call, and close its connections. The thread's next call may be another job's."""
+        self._call.must_borrow = True
+        try:
+            result = call()
+        finally:
+            uncommitted = sessions.reset(close=True)
+            if not self._call.must_borrow:
+                with self._changed:
+                    self._borrowed -= 1
+                    self._apply_limit()
+        if uncommitted:
+            raise UncommittedWork
+        return result
+
+    def break_deadlock(self) -> None:
+        """Allow one more thread while jobs keep them all, and wait for jobs that cannot get one."""
+        jobs = list(self.waiting_jobs)
+        if not self.threads.is_short():
+            self._needed = 0
+        elif len(jobs) == self.threads.count and all(job.waits_for_others() for job in jobs):
+            self._needed = len(jobs) + 1
+        self._apply_limit()
+
+    def _borrow(self) -> None:
+        with self._changed:
+            while self._borrowed and self.in_use >= self.limit:
+                self._changed.wait(0.1)  # a thread that ends does not notify
+            self._call.must_borrow = False
+            self._borrowed += 1
+            self._apply_limit()
+
+    def _apply_limit(self) -> None:
+        with self._changed:
+            self.threads.set_limit(max(self.limit - self._borrowed, self._needed, 1))
+            self._changed.notify()
 
 
 class OrmCalls:
     """Makes one async job's `sync_to_async` calls, one at a time, on threads that it shares with other jobs.
 
-    The job keeps a thread to itself only while it has left something on the thread's connections.
+    Once the job has left something on a thread's connections, it keeps that thread to itself.
     """
 
-    def __init__(self, threads: Threads) -> None:
-        self.thread: int | None = None
-        """The thread that is making one of its calls."""
-        self._threads = threads
+    _last_served = threading.local()
+
+    def __init__(self, database: AsyncDatabase, waits_for_others: Callable[[], bool]) -> None:
+        self._database, self.waits_for_others = database, waits_for_others
         self._lock = threading.Lock()
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._has_thread = False
@@ -120,30 +199,33 @@ class OrmCalls:
             self._calls.put((future, call))
             if not self._has_thread:
                 self._has_thread = True
-                self._threads.run([self._serve])
+                self._database.threads.run([self._serve])
         return future
 
     def end(self) -> Future[Any] | None:
         """Give back any thread that the job still has. The future says whether its work was uncommitted."""
-        return self.submit(_reset) if self._has_thread else None
+        return self.submit(sessions.reset) if self._has_thread else None
 
     def _serve(self) -> None:
-        _track_chunked_cursors()
-        if getattr(_last_served, "job", None) is not self:
-            _last_served.job = self
-            for connection in connections.all(initialized_only=True):
+        if getattr(self._last_served, "job", None) is not self:
+            self._last_served.job = self
+            for connection in connections.all():
                 connection.health_check_done = False  # so Django checks it before its next use
+                self._database.cursors.attach(connection)
         while True:
+            self._database.waiting_jobs.add(self)
             future, call = self._calls.get()
+            self._database.waiting_jobs.discard(self)
             result = error = None
             if wanted := future.set_running_or_notify_cancel():
-                self.thread = threading.get_ident()
                 try:
                     result = call()
                 except BaseException as raised:
                     error = raised
-                self.thread = None
-            keep = _connections_are_in_use()
+            if isinstance(error, Interrupted):  # it may have cut an exchange with the server short
+                with suppress(Exception):
+                    connections.close_all()
+            keep = any(map(sessions.has_job_state, connections.all(initialized_only=True)))
             with self._lock:
                 keep = self._has_thread = keep or not self._calls.empty()
             if wanted:
@@ -152,29 +234,41 @@ class OrmCalls:
                 return _tidy_connections()
 
 
-def _track_chunked_cursors() -> None:
-    """Note the cursors of `aiterator()`, which stay open from one call to the next."""
+class IteratorCursors:
+    """Lets an `aiterator()` go on from any thread, so that its job need not keep one.
 
-    def tracking(make: Callable[[], Any]) -> Callable[[], Any]:
-        def chunked_cursor() -> Any:
-            _chunked_cursors.open.add(cursor := make())
-            return cursor
+    On PostgreSQL its cursor is opened on one connection that serves nothing else, and that threads may share.
+    Elsewhere the rows are read at once, as MySQL's drivers do in any case.
+    """
 
-        return chunked_cursor
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._connections: dict[str, Any] = {}
+        self._open: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    _chunked_cursors.open = weakref.WeakSet()
-    for connection in connections.all():
-        if "chunked_cursor" not in vars(connection):
-            vars(connection)["chunked_cursor"] = tracking(connection.chunked_cursor)
+    def attach(self, connection: Any) -> None:
+        if connection.vendor != "postgresql":
+            connection.features.can_use_chunked_reads = False
+        elif "chunked_cursor" not in vars(connection):
+            connection.chunked_cursor = partial(self._cursor, connection, connection.chunked_cursor)
 
+    def close_if_unused(self) -> None:
+        if self._connections and self._lock.acquire(blocking=False):
+            while self._connections and not self._open:
+                with suppress(Exception):
+                    self._connections.popitem()[1].close()
+            self._lock.release()
 
-def _connections_are_in_use() -> bool:
-    return bool(_chunked_cursors.open) or any(map(cleanup.is_in_use, connections.all(initialized_only=True)))
-
-
-def _reset() -> bool:
-    _chunked_cursors.open.clear()
-    return cleanup.end_job_on_thread()
+    def _cursor(self, asking: Any, own_cursor: Callable[[], Any]) -> Any:
+        if sessions.has_job_state(asking) or not asking.settings_dict["AUTOCOMMIT"]:
+            return own_cursor()  # it must see that state, and the job keeps this connection anyway
+        with self._lock:
+            if not (connection := self._connections.get(asking.alias)):
+                connection = self._connections[asking.alias] = connections.create_connection(asking.alias)
+                connection.inc_thread_sharing()
+            connection.health_check_done = False
+            self._open.add(cursor := connection.chunked_cursor())
+        return cursor
 
 
 def _tidy_connections() -> None:

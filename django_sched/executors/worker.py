@@ -14,10 +14,11 @@ from functools import partial
 from types import FrameType
 
 from django.db import close_old_connections
+from django.utils.translation import gettext as _
 
-from django_sched import limits
+from django_sched import conf, limits
 from django_sched.actions import COMMAND_PREFIX
-from django_sched.executors import cleanup, process, wire
+from django_sched.executors import cleanup, job_threads, process, sessions, wire
 from django_sched.executors.capture import Capture
 from django_sched.executors.execute import Interrupted, execute, log_failure, traceback_text
 from django_sched.executors.messages import AfterJob, Job, Outcome
@@ -39,6 +40,7 @@ class Worker:
         self._capture = Capture(ends.output)
         self._in_job = self._interrupted = self._connected = False
         self._jobs = 0
+        self._threads = job_threads.JobThreads()
 
         self._handler = self._interrupt
         signal.signal(signal.SIGUSR1, self._handler)
@@ -46,6 +48,7 @@ class Worker:
 
         self._first_memory = process.peak_memory()
         self._first_children = _children_usage()
+        self._first_threads = set(threading.enumerate())
 
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
@@ -55,13 +58,15 @@ class Worker:
                 if fields is None:  # the pool wants back what this worker holds
                     if self._growth() > _MUCH_MEMORY:
                         break
-                    cleanup.close_connections()
+                    sessions.close_all()
                     continue
                 job = Job.unpack(fields)
                 self._prepare()
                 self._status.begin(0)  # if the worker dies before this, the job goes to another
                 # The active time zone and language are context variables, so they end with the job.
                 outcome = contextvars.copy_context().run(self._run, job)
+                if self._interrupted:  # the pool kills this process as soon as it has answered
+                    cleanup.flush(conf.get().kill_grace.total_seconds() / 2)
                 if job.path.startswith(COMMAND_PREFIX):
                     self._channel.send((outcome.pack(), AfterJob.EXITING.value, True))
                     return
@@ -75,6 +80,8 @@ class Worker:
 
     def _run(self, job: Job) -> Outcome:
         self._jobs += 1
+        self._threads = job_threads.JobThreads()
+        job_threads.current.set(self._threads)
         try:
             self._in_job = True
             if self._interrupted:
@@ -83,10 +90,11 @@ class Worker:
             signal.alarm(0)
             if os.getpid() != self._pid:  # the job forked, and its child came back here
                 os._exit(bool(outcome.reason))
-            if cleanup.has_uncommitted_work():
-                outcome = cleanup.as_uncommitted(outcome)
+            uncommitted = sessions.reset()
             if job.path.startswith(COMMAND_PREFIX):
                 process.finalize()  # as part of the run, within its time limit
+            if uncommitted or self._threads.left_uncommitted:
+                outcome = sessions.as_uncommitted(outcome)
             self._in_job = False
         except Interrupted as interruption:
             if job.path.startswith(COMMAND_PREFIX):
@@ -100,6 +108,7 @@ class Worker:
         self._interrupted = True
         if self._in_job:
             self._in_job = False
+            self._threads.interrupt()
             raise Interrupted
 
     def _log_failure(self, job: Job, error: BaseException) -> None:
@@ -108,11 +117,14 @@ class Worker:
                 log_failure(job, error)
 
     def _clean_up(self) -> AfterJob:
-        """Reset what can be reset. A worker that the job has changed in another way is replaced."""
-        try:
-            self._connected = cleanup.reset_connections()
-        except Exception:
+        """A worker that the job has changed in a way that cannot be reset is replaced."""
+        if not self._interrupted and self._has_new_threads():
+            print(
+                _("The job left a thread running. It is killed unless it ends within KILL_GRACE."),
+                file=sys.stderr,
+            )
             return AfterJob.EXITING
+        self._connected = sessions.is_connected()
         growth = self._growth()
         if (
             self._interrupted
@@ -120,7 +132,6 @@ class Worker:
             or growth >= limits.WORKER_GROWTH_BYTES
             or not self._capture.is_intact()
             or signal.getsignal(signal.SIGUSR1) is not self._handler
-            or _has_threads()
             or _has_children()
             or _children_usage() != self._first_children  # an ended child may have left its own children
         ):
@@ -130,17 +141,14 @@ class Worker:
     def _growth(self) -> int:
         return process.peak_memory() - self._first_memory
 
-
-def _has_threads() -> bool:
-    """Whether the job left a thread running. Daemon threads do not count: libraries keep them for good."""
-    if threading.active_count() == 1:
-        return False
-    threads = [
-        item for item in threading.enumerate() if not item.daemon and item is not threading.current_thread()
-    ]
-    if threads:
-        threads[-1].join(0.02)  # an async job's own thread ends just after the job
-    return any(thread.is_alive() for thread in threads)
+    def _has_new_threads(self) -> bool:
+        """Whether the job left a thread running, other than the daemon threads that libraries keep."""
+        if threading.active_count() == 1:
+            return False
+        threads = [each for each in threading.enumerate() if not (each.daemon or each in self._first_threads)]
+        if threads:
+            threads[-1].join(0.02)  # an async job's own thread ends just after the job
+        return any(thread.is_alive() for thread in threads)
 
 
 def _has_children() -> bool:

@@ -32,7 +32,7 @@ class UncommittedWork(Exception):
 
 def has_uncommitted_work(connection: Any) -> bool:
     """Whether it has a transaction open, other than one that is known to have only read."""
-    return in_transaction(connection) and _may_have_written(connection)
+    return in_transaction(connection) and may_have_written(connection)
 
 
 @contextmanager
@@ -49,8 +49,7 @@ def closing_new_connections() -> Iterator[None]:
         for connection in opened:
             connection.inc_thread_sharing()
             uncommitted |= has_uncommitted_work(connection)
-            with suppress(Error):
-                connection.close()
+            close(connection)
             connection.dec_thread_sharing()
     if uncommitted:
         raise UncommittedWork
@@ -80,6 +79,15 @@ def _note_writes(execute: Any, sql: str, params: Any, many: bool, context: dict[
     return execute(sql, params, many, context)
 
 
+def close(connection: Any) -> None:
+    """Close it. After raw SQL it must not go back to Django's pool, which would keep its session."""
+    is_pooled = connection.connection is not None and connection.settings_dict["OPTIONS"].get("pool")
+    with suppress(Error, connection.Database.Error):
+        if is_pooled and getattr(connection, "ran_raw_sql", False):
+            connection.connection.close()
+        connection.close()
+
+
 def in_transaction(connection: Any) -> bool:
     """Asks the driver too, because Django knows nothing of a raw BEGIN."""
     if connection.connection is None:
@@ -106,7 +114,7 @@ def _in_mysql_transaction(connection: Any) -> bool:
         return bool(error.args[:1] == (_MYSQL_IN_TRANSACTION,))
 
 
-def _may_have_written(connection: Any) -> bool:
+def may_have_written(connection: Any) -> bool:
     """Without autocommit, a read opens a transaction too. PostgreSQL gives it an id only if it writes."""
     if connection.vendor == "mysql":  # with AUTOCOMMIT, the job has asked for the transaction
         asked = connection.in_atomic_block or connection.settings_dict["AUTOCOMMIT"]

@@ -245,7 +245,7 @@ def test_a_thread_of_a_job_knows_its_run(pool):
 
 @with_database
 def test_a_callback_gets_the_run_if_it_takes_it(pool, run):
-    callback = {"run_id": run.pk, "is_callback": True}
+    callback = {"run_id": run.pk, "task_id": run.task_id, "attempt": run.attempt, "is_callback": True}
     assert pool.result("hang", on_timeout="tests.testapp.jobs.pool.page", **callback) == [run.pk, "timeout"]
     assert pool.result("hang", on_timeout="tests.testapp.jobs.pool.nothing", **callback) is None
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
@@ -270,8 +270,10 @@ def test_an_async_job_leaves_no_transaction_or_dead_connection_in_any_thread(kin
 @with_database
 def test_a_callback_gets_its_run(pool):
     task = Task.objects.create(name="late", schedule="@manual", action="tests.testapp.jobs.pool.nothing")
-    run = Run.objects.create(task=task, scheduled_for=timezone.now(), state="failed", duration=timedelta())
+    when = datetime(2027, 3, 10, tzinfo=UTC)
+    run = Run.objects.create(task=task, scheduled_for=when, state="failed", duration=timedelta())
     callback = {"on_timeout": of("on_timeout")["action"], "is_callback": True, "run_id": run.pk}
+    callback |= {"task_id": task.pk, "scheduled_for": when}
     assert pool.result("nothing", **callback) == "failed"
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.conftest import ROOT
 from tests.servers import PostgreSQL
 
@@ -21,6 +23,33 @@ def test_forks_draw_different_random_numbers(project):
         same = [one == other for one, other in zip(result("draw"), result("draw_too"))]
         assert same == [False, False, False, True], same
     """)
+
+
+@pytest.mark.parametrize("where", ["store/__init__.py", "store/jobs.py"])
+def test_forks_reseed_a_generator_that_was_given_no_seed(project, where):
+    jobs = """
+        import store
+        from django_sched import api
+
+        def draw(): print(store.unseeded.random(), store.seeded.random())
+
+        @api.scheduled("@manual", name="one")
+        def one(): draw()
+
+        @api.scheduled("@manual", name="two")
+        def two(): draw()
+    """
+    project.write({"store/jobs.py": jobs})
+    project.write(
+        {where: "import random, store\nstore.unseeded, store.seeded = random.Random(), random.Random(7)"}
+    )
+    project.python("manage.py", "migrate")
+    project.runscheduler()
+    one, two = (
+        re.findall(r"0\.\d{8,}", project.python("manage.py", "sched", "run", name, "--wait"))
+        for name in ("one", "two")
+    )
+    assert (one[0] == two[0], one[1] == two[1]) == (False, True)
 
 
 def test_each_run_has_a_sentry_scope_of_its_own(project):
@@ -130,11 +159,17 @@ def test_no_run_inherits_a_tenant_and_middleware_sets_one(project):
         project.write({"store/middleware.py": documented[1], "config.py": setting})
         project.in_pool("""
             from django_sched import api
+            from django_sched.models import Run
+
+            def run_of(task, action):
+                row = Run.objects.get_or_create(task=task, scheduled_for="2027-03-10T00:00Z")[0]
+                return run(action, task_id=task.pk, run_id=row.pk)
+
             for number, (tags, schema) in enumerate([(["tenant:acme"], '"acme"'), ([], '"public"')]):
                 task = api.add("@manual", "store.jobs.schema", name=f"task {number}", tags=tags)
                 for action in ("schema", "schema_async", "manage:schema"):
-                    outcome = run(action, task_id=task.pk)
+                    outcome = run_of(task, action)
                     assert outcome.result == schema, outcome
             gone = api.add("@manual", "store.jobs.schema", tags=["tenant:gone"])
-            assert "store.middleware.tenant raised DoesNotExist" in run("schema", task_id=gone.pk).error
+            assert "store.middleware.tenant raised DoesNotExist" in run_of(gone, "schema").error
         """)

@@ -3,8 +3,9 @@
 import os
 import signal
 
-from django.contrib.auth.models import Group
+from django.contrib.auth.models import Group, Permission
 from django.db import connection, transaction
+from django.db.models.expressions import RawSQL
 
 
 def change_process():
@@ -40,14 +41,16 @@ def commit_by_hand(commits_its_read):
 
 
 def session():
-    query = {"postgresql": "SELECT pg_backend_pid()", "mysql": "SELECT CONNECTION_ID()", "sqlite": "SELECT 0"}
-    with connection.cursor() as cursor:
-        cursor.execute(query[connection.vendor])
-        return [os.getpid(), cursor.fetchone()[0]]
+    """Through the ORM, because a connection that has run raw SQL is not kept."""
+    function = {"postgresql": "pg_backend_pid()", "mysql": "CONNECTION_ID()", "sqlite": "0"}[
+        connection.vendor
+    ]
+    ids = Permission.objects.annotate(session=RawSQL(function, [])).values_list("session", flat=True)
+    return [os.getpid(), ids[0]]
 
 
 def connect():
-    connection.ensure_connection()
+    Group.objects.exists()
     return os.getpid()
 
 
