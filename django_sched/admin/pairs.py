@@ -11,9 +11,9 @@ from django.db.models import Q
 from django_sched.admin import history, pipeline
 from django_sched.db import Store
 from django_sched.db.pipelines import Pipelines
-from django_sched.db.rows import TaskRow
 from django_sched.models import Run, Task
 from django_sched.models.database import UNREADABLE, utcnow
+from django_sched.rules.rows import TaskRow
 from django_sched.rules.states import Needs
 from django_sched.rules.timing import INSTANT
 

@@ -22,7 +22,7 @@ from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
 from django_sched.models.forecast import forecast
-from django_sched.rules import pairing, timing
+from django_sched.rules import timelines, timing
 from django_sched.rules.states import Needs
 from django_sched.templatetags.display import exact, local, relative
 from django_sched.text.durations import describe_duration, parse_duration
@@ -120,8 +120,8 @@ def _follower_times(draft: Task, others: list[Task], engine: Pipelines, now: dat
     inputs, left = [engine.timeline(pk) for pk in ids], pairs.runs_left(engine, TIMES)
     if not all(inputs):
         return []
-    timeline = pairing.limited(
-        pairing.of_follower(filter(None, inputs)), draft.timing.starts_at, draft.timing.ends_at
+    timeline = timelines.limited(
+        timelines.of_follower(filter(None, inputs)), draft.timing.starts_at, draft.timing.ends_at
     )
     return list(islice(timeline.between(now, now + limits.DURATION), min(left[pk] for pk in ids)))
 
@@ -129,7 +129,7 @@ def _follower_times(draft: Task, others: list[Task], engine: Pipelines, now: dat
 def _pairing(
     other: Task,
     edge: Dependency,
-    theirs: pairing.Timeline | None,
+    theirs: timelines.Timeline | None,
     times: list[datetime],
     usual: timedelta | None,
     schedule: schedules.Schedule,
@@ -168,7 +168,7 @@ def _pairing(
     return Pairing(other, f"{sentence} {wait}", warnings)
 
 
-def _pairing_warnings(theirs: pairing.Timeline, paired: datetime, times: list[datetime]) -> Iterator[str]:
+def _pairing_warnings(theirs: timelines.Timeline, paired: datetime, times: list[datetime]) -> Iterator[str]:
     at, following = times[0], theirs.next_after(paired)
     if times[1:] and len(list(islice(theirs.between(at, times[1]), 2))) > 1:
         yield _("It runs more often than this task, but only its latest run counts. See “Needs”.")

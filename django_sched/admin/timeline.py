@@ -24,8 +24,8 @@ from django_sched.engine import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.rules import graph
-from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import State
+from django_sched.rules.timelines import Timeline
 from django_sched.rules.timing import INSTANT, ScheduleSpec, ScheduleState
 from django_sched.templatetags.display import GLYPHS, Links, brief, exact, href, kind_of, local, summary
 

@@ -17,12 +17,12 @@ from django.utils.translation import ngettext
 from django_sched import limits
 from django_sched.db import Store
 from django_sched.db.pipelines import NEVER_RAN, Input, Pipelines
-from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.engine import prerequisites
 from django_sched.models import PrunedPeriod, Run, graph
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
 from django_sched.rules.history import RunSummary
+from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import (
     CAUSED_BY_PREREQUISITE,
     Needs,

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from django_sched import limits
 from django_sched.db import Store
-from django_sched.db.rows import Edge, RunRow, TaskRow
 from django_sched.db.runs import ANY_RUN, PLAIN_RUN, SCHEDULED_RUN
 from django_sched.db.tasks import Move
-from django_sched.rules import pairing, timing
+from django_sched.rules import timelines, timing
+from django_sched.rules.graph import Edge
 from django_sched.rules.history import History, RunSummary
-from django_sched.rules.pairing import Timeline
+from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import Needs, OnFailure, Reason, Trigger
+from django_sched.rules.timelines import Timeline
 from django_sched.rules.timing import CLOCK_TOLERANCE, INSTANT
 
 NEVER_RAN = (Reason.OVERLAP, Reason.MISSED, Reason.DISABLED)
@@ -156,17 +157,17 @@ class Pipelines:
         if position.problem or (schedule := task.timing.parse()).kind == "manual":
             return None
         if not task.is_after:
-            timeline = unlimited = pairing.of_schedule(schedule, position.anchor)
+            timeline = unlimited = timelines.of_schedule(schedule, position.anchor)
         elif inputs and all(inputs):
-            timeline = pairing.of_follower(filter(None, inputs))
-            unlimited = pairing.of_follower(self._unlimited[pk] for pk in self.pacemakers(task.id))
+            timeline = timelines.of_follower(filter(None, inputs))
+            unlimited = timelines.of_follower(self._unlimited[pk] for pk in self.pacemakers(task.id))
             if len(inputs) == 1:
                 [pacemaker] = self.pacemakers(task.id)
                 self._leaders[task.id] = self._leaders.get(pacemaker, pacemaker)
         else:
             return None
         self._unlimited[task.id] = unlimited
-        return pairing.limited(timeline, task.timing.starts_at, task.timing.ends_at)
+        return timelines.limited(timeline, task.timing.starts_at, task.timing.ends_at)
 
     def previous_fire_time(self, task_id: int, at: datetime) -> datetime | None:
         """By the schedules as they are now, and whatever the task's start and end dates."""
@@ -265,7 +266,7 @@ class Pipelines:
                 timeline = self.timeline(pk)
                 if pk in self._leaders and (leader := histories[self._leaders[pk]]):
                     own = self.tasks[pk].timing
-                    timeline = pairing.Limited(leader, own.starts_at, own.ends_at)
+                    timeline = timelines.Limited(leader, own.starts_at, own.ends_at)
                 stored[pk] = Stored(runs[pk], self._history(pk, runs[pk], timeline))
         return stored
 

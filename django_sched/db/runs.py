@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django_sched.db.rows import NO_NOTE, Ending, Note, RunRow, TaskRow
 from django_sched.db.sql import Sql, Update, Values, WriteBatch, duration, instant
 from django_sched.models import Run
 from django_sched.rules.history import RunSummary
+from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
 
 # These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
@@ -36,7 +36,7 @@ SNOOZE = Update(
 )
 FAN_OUT = Update("fan_out", Run, ("id", "used", "parts"), "waiting_for = 'parts'", PENDING)
 ADMIT = Update("admit", Run, ("id", "due_at"), where=PENDING)
-NOTE = Update("note", Run, ("id", "used", *Note._fields), where=PENDING)
+NOTE = Update("note", Run, ("id", "used", *WaitReason._fields), where=PENDING)
 OUTCOME = (
     "id",
     "state",
@@ -50,7 +50,7 @@ OUTCOME = (
     "trace",
 )
 RECORD = Update("record", Run, OUTCOME, where=RUNNING_HERE)
-ENDING = ("id", "state", "reason", "error", "used", *Note._fields)
+ENDING = ("id", "state", "reason", "error", "used", *WaitReason._fields)
 END_PENDING = Update("end_pending", Run, ENDING, "finished_at = %s", PENDING)
 END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished_at IS NULL")
 AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
@@ -258,7 +258,7 @@ class RunStore:
         batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
 
     def note(self, runs: list[RunRow]) -> None:
-        self.sql.update(NOTE, [(run.id, run.used, *run.note) for run in runs])
+        self.sql.update(NOTE, [(run.id, run.used, *run.wait_reason) for run in runs])
 
     def claim(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> None:
         batch.update(CLAIM, [(run.id, run.used, *run.arguments()) for run in runs], self.owner, now)
@@ -292,7 +292,11 @@ class RunStore:
         pending: list[Values] = []
         running: list[Values] = []
         for run, state, reason, error, cause in endings:
-            note = cause if isinstance(cause, Note) else Note("", None, cause.task.id, cause.id or None)
+            note = (
+                cause
+                if isinstance(cause, WaitReason)
+                else WaitReason("", None, cause.task.id, cause.id or None)
+            )
             (running if reason == Reason.LOST else pending).append(
                 (run.id, state, reason, error, run.used, *note)
             )
@@ -327,9 +331,9 @@ def _unusual(run: RunRow) -> Values:
 
 
 def _run_row(row: Any, task: TaskRow) -> RunRow:
-    note = NO_NOTE
+    note = NO_WAIT_REASON
     if row.waiting_for:
-        note = Note(row.waiting_for, instant(row.waiting_until), row.cause_task_id, row.cause_run_id)
+        note = WaitReason(row.waiting_for, instant(row.waiting_until), row.cause_task_id, row.cause_run_id)
     return RunRow(
         task,
         instant(row.scheduled_for),
@@ -342,7 +346,7 @@ def _run_row(row: Any, task: TaskRow) -> RunRow:
         sent=bool(row.sent),
         id=row.id,
         used=row.used,
-        note=note,
+        wait_reason=note,
         key=row.key,
         own_kwargs=row.own_kwargs,
         parts=row.parts,

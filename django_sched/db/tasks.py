@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from django.conf import settings
 
 from django_sched import conf, schedules
-from django_sched.db.rows import Edge, TaskRow
 from django_sched.db.sql import Sql, Update, Values, duration, instant
 from django_sched.models import Command, Cursor, Run, SetAside
 from django_sched.models.database import read
 from django_sched.models.task import default_overlap
+from django_sched.rules.graph import Edge
+from django_sched.rules.rows import TaskRow
 from django_sched.rules.timing import ScheduleSpec, ScheduleState
 
 CURSOR = ("task_id", *ScheduleSpec._fields, "next_at", "last_at", "problem")

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from django_sched.db.rows import RunRow, TaskRow
 from django_sched.db.tasks import Move
 from django_sched.engine import policies
 from django_sched.engine.occurrences import Occurrences
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Tick
 from django_sched.rules.heap import IndexedHeap
+from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import Trigger
 
 BYTES_AHEAD = 16 * 2**20

@@ -8,10 +8,10 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits
 from django_sched.db import Store
-from django_sched.db.rows import Ending, Note, RunRow
 from django_sched.db.sql import to_json
 from django_sched.engine.recorder import Decisions
 from django_sched.models import Run
+from django_sched.rules.rows import Ending, RunRow, WaitReason
 from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.text.results import ResultNotStored
 from django_sched.text.user_input import quoted
@@ -32,7 +32,7 @@ def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> 
     try:
         items = _items(source)
     except (BadList, ResultNotStored) as error:
-        cause = Note(cause_task_id=step.task.source, cause_run_id=source.pk if source else None)
+        cause = WaitReason(cause_task_id=step.task.source, cause_run_id=source.pk if source else None)
         decisions.endings.append(Ending(step, State.FAILED, Reason.BAD_LIST, str(error), cause))
         return
     assert source
@@ -104,5 +104,5 @@ def _gather(step: RunRow, parts: list[Any]) -> Ending | None:
         "failed": len(failed),
         "all": len(parts),
     }
-    cause = Note(cause_task_id=step.task.id, cause_run_id=failed[0].id if failed[0] else None)
+    cause = WaitReason(cause_task_id=step.task.id, cause_run_id=failed[0].id if failed[0] else None)
     return Ending(step, State.FAILED, Reason.PART_FAILED, error, cause)

@@ -9,7 +9,6 @@ from django.utils.translation import ngettext
 
 from django_sched import limits
 from django_sched.db.pipelines import NEVER_RAN, Pipelines
-from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.db.runs import SCHEDULED_RUN
 from django_sched.db.tasks import Move
 from django_sched.engine import policies
@@ -17,8 +16,9 @@ from django_sched.engine.policies import Admission
 from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Quarantine
-from django_sched.rules import pairing
+from django_sched.rules import timelines
 from django_sched.rules.history import RunSummary
+from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.rules.timing import INSTANT, SkippedRange
 
@@ -140,7 +140,7 @@ class Occurrences:
         earlier = [self._reached.get(task.id), task.position and task.position.last_at]
         if not (start := max((time for time in earlier if time and time < at), default=None)):
             if not cause:
-                start = pairing.previous_fire_time((task.position or task).timing.parse(), at)
+                start = timelines.previous_fire_time((task.position or task).timing.parse(), at)
             elif len(self.pipelines.pacemakers(task.id)) == 1:
                 start = cause.interval_start
             else:

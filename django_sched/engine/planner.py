@@ -10,7 +10,6 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf, schedules
 from django_sched.db.pipelines import Pipelines
-from django_sched.db.rows import Ending, RunRow, TaskRow
 from django_sched.db.sql import to_json
 from django_sched.db.tasks import Move
 from django_sched.engine import fan_out, policies, prerequisites, recorder
@@ -21,6 +20,7 @@ from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import FreeWorkers, Groups, RunQueue, order_to_add
 from django_sched.engine.tick import Tick
 from django_sched.rules import timing
+from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.rules.timing import ScheduleState, SkippedRange
 

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from django_sched import limits
-from django_sched.db.rows import Phase, RunRow, TaskRow
+from django_sched.rules.rows import Phase, RunRow, TaskRow
 from django_sched.rules.states import CatchUp, Overlap, Reason, State, Trigger
 from django_sched.rules.timing import ScheduleState, SkippedRange
 

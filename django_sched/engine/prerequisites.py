@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits
 from django_sched.db.pipelines import Input
-from django_sched.db.rows import Ending, Note, RunRow
+from django_sched.rules.rows import Ending, RunRow, WaitReason
 from django_sched.rules.states import UNFINISHED, OnFailure, Reason, State, Trigger
 from django_sched.text.durations import describe_duration
 
@@ -130,5 +130,5 @@ def _ending(run: RunRow, each: Input, state: str, reason: str, text: str, **deta
         "why": str(dict(Reason.choices).get(other.reason, other.reason)).lower() if other else "",
         "problem": task.position.problem if task and task.position else "",
     }
-    cause = Note(cause_task_id=each.edge.prerequisite_id, cause_run_id=other.id if other else None)
+    cause = WaitReason(cause_task_id=each.edge.prerequisite_id, cause_run_id=other.id if other else None)
     return Ending(run, state, reason, text % details, cause)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from django_sched.db.rows import RunRow, TaskRow
 from django_sched.engine.due import DueHeap
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Tick
+from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import UNFINISHED, State
 from django_sched.rules.timing import CLOCK_TOLERANCE, READ_AHEAD
 

@@ -12,10 +12,10 @@ from datetime import datetime, timedelta
 from itertools import count, islice
 from typing import NamedTuple
 
-from django_sched.db.rows import NO_NOTE, Note, Phase, RunRow, TaskRow
 from django_sched.engine import policies
 from django_sched.engine.prerequisites import Waiting
 from django_sched.rules.heap import IndexedHeap
+from django_sched.rules.rows import NO_WAIT_REASON, Phase, RunRow, TaskRow, WaitReason
 from django_sched.rules.states import OnFailure, State, Trigger, WaitingFor
 
 RECHECK = timedelta(seconds=1)
@@ -440,27 +440,27 @@ class RunQueue:
         changed = []
         for run in list(islice(self._unshown.values(), most)):
             del self._unshown[run.id]
-            if run.id not in self._unjudged and (note := self._wait_reason(run)) != run.note:
-                run.note = note
+            if run.id not in self._unjudged and (note := self._wait_reason(run)) != run.wait_reason:
+                run.wait_reason = note
                 changed.append(run)
         return changed
 
-    def _wait_reason(self, run: RunRow) -> Note:
+    def _wait_reason(self, run: RunRow) -> WaitReason:
         """What the run is waiting for."""
         own = self._tasks[run.task.id]
         if run.phase is Phase.QUEUED:
             place = bisect_left(own.line, (run.scheduled_for, run.id))
             ahead = own.line[place - 1][1] if place else next(iter(own.active), None)
-            return Note(WaitingFor.TURN.value, None, run.task.id, ahead)
+            return WaitReason(WaitingFor.TURN.value, None, run.task.id, ahead)
         if run.phase is Phase.EARLY:
-            return Note(WaitingFor.TIME.value)
+            return WaitReason(WaitingFor.TIME.value)
         if run.phase is Phase.FANNED_OUT:
-            return Note(WaitingFor.PARTS.value)
+            return WaitReason(WaitingFor.PARTS.value)
         if waiting := self._waiting.get(run.id):
             first = waiting.inputs[0]
             cause = first.edge.prerequisite_id, first.run.id if first.run else None
-            return Note(WaitingFor.PREREQUISITE.value, waiting.until, *cause)
-        return Note(WaitingFor.GROUP.value) if self.groups.room(run.task.group) <= 0 else NO_NOTE
+            return WaitReason(WaitingFor.PREREQUISITE.value, waiting.until, *cause)
+        return WaitReason(WaitingFor.GROUP.value) if self.groups.room(run.task.group) <= 0 else NO_WAIT_REASON
 
     def rotate(self, runs: int) -> list[int]:
         """Tasks with about this many runs in all: those that were last returned longest ago."""
@@ -510,7 +510,7 @@ class RunQueue:
             self._unrunnable[run.id] = run
             return
         self._ready.add(run)
-        if run.note is not NO_NOTE or run.task.group in self.groups.limits:
+        if run.wait_reason is not NO_WAIT_REASON or run.task.group in self.groups.limits:
             self._unshown[run.id] = run
 
     def _stop_waiting(self, run: RunRow) -> None:

@@ -12,7 +12,6 @@ from django.db import Error as DatabaseError
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
-from django_sched.db.rows import RunRow
 from django_sched.engine import recorder
 from django_sched.engine.recorder import Finished
 from django_sched.engine.run_queue import FreeWorkers
@@ -20,6 +19,7 @@ from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.pool import Pool
 from django_sched.models import Run
+from django_sched.rules.rows import RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.text.durations import describe_duration
 from django_sched.text.results import marker_text

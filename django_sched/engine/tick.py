@@ -12,11 +12,11 @@ from django.db import transaction
 from django.utils.translation import gettext as _
 
 from django_sched.db import Stale, Store, WriteBatch
-from django_sched.db.rows import RunRow, TaskRow
 from django_sched.db.sql import Model
 from django_sched.executors.messages import Outcome
 from django_sched.models import SetAside
 from django_sched.models.database import in_halves
+from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import Reason, State
 
 logger = logging.getLogger("django_sched")

@@ -15,7 +15,6 @@ from django.db import OperationalError, connections
 
 from django_sched import conf, tracing
 from django_sched.db import Store
-from django_sched.db.rows import RunRow
 from django_sched.db.sent import SentRuns
 from django_sched.db.session import Watchdog
 from django_sched.db.sql import instant
@@ -27,6 +26,7 @@ from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
 from django_sched.remote.publisher import SLICE
+from django_sched.rules.rows import RunRow
 from django_sched.rules.timing import READ_AHEAD
 from django_sched.services.base import KEEP_CONNECTION
 from django_sched.services.reporting import Reporter

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from django_sched.rules.pairing import Timeline
 from django_sched.rules.states import UNFINISHED, State
+from django_sched.rules.timelines import Timeline
 from django_sched.rules.timing import ScheduleState
 
 

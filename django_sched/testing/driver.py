@@ -9,7 +9,6 @@ from django.db.models import Min
 from django_sched import conf
 from django_sched.db import Stale, Store, WriteBatch
 from django_sched.db.lease import LeaseStore
-from django_sched.db.rows import Edge
 from django_sched.db.tasks import TaskStore
 from django_sched.engine.loop import Loop
 from django_sched.engine.owner import Control
@@ -17,6 +16,7 @@ from django_sched.engine.tick import Agenda, Event
 from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.models import Cursor, Run
 from django_sched.models.database import simulated_clocks, utcnow
+from django_sched.rules.graph import Edge
 from django_sched.rules.states import UNFINISHED, Needs, State, Trigger
 from django_sched.rules.timing import INSTANT
 from django_sched.services import reporting

@@ -10,13 +10,13 @@ import pytest
 from django.db import transaction
 
 from django_sched import api, signals
-from django_sched.db.rows import RunRow
 from django_sched.engine.tick import Agenda, Event
 from django_sched.executors.messages import Snapshot
 from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import alias, utcnow
 from django_sched.remote.receiver import WaitingRuns
+from django_sched.rules.rows import RunRow
 from django_sched.runtime.context import CurrentRun
 from django_sched.services.reporting import report
 

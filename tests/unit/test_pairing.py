@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from django_sched import schedules
-from django_sched.rules import pairing
+from django_sched.rules import timelines
 
 MONDAY = datetime(2030, 1, 7, tzinfo=UTC)
 MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)
 
 
 def timeline(text, zone="UTC"):
-    return pairing.of_schedule(schedules.parse(text, zone), MONDAY)
+    return timelines.of_schedule(schedules.parse(text, zone), MONDAY)
 
 
 def times(joined, days=1):
@@ -39,18 +39,18 @@ def times(joined, days=1):
 )
 def test_a_join_takes_the_inputs_that_lie_closest_together(inputs, expected):
     for order in permutations(inputs):
-        assert times(pairing.of_follower(map(timeline, order))) == expected
+        assert times(timelines.of_follower(map(timeline, order))) == expected
 
 
 def test_a_join_begins_when_all_its_inputs_have_and_ends_with_the_first_of_them():
-    late = pairing.limited(timeline("0 2 * * *"), MONDAY + DAY, MONDAY + 3 * DAY)
-    joined = pairing.of_follower([late, timeline("0 3 * * *")])
+    late = timelines.limited(timeline("0 2 * * *"), MONDAY + DAY, MONDAY + 3 * DAY)
+    joined = timelines.of_follower([late, timeline("0 3 * * *")])
     assert times(joined, 7) == ["Tue 03:00", "Wed 03:00"]
     assert joined.latest(MONDAY + DAY) is None
 
 
 def test_a_join_keeps_to_one_day_across_daylight_saving():
-    joined = pairing.of_follower(timeline(f"30 {hour} * * *", "America/New_York") for hour in (1, 3))
+    joined = timelines.of_follower(timeline(f"30 {hour} * * *", "America/New_York") for hour in (1, 3))
     local = [at.astimezone(joined.zone) for at in joined.between(MONDAY, MONDAY + 365 * DAY)]
     assert (len({at.date() for at in local}), {at.hour for at in local}) == (365, {3})
 
@@ -63,7 +63,7 @@ crons = st.builds("{} {} * * {}".format, st.sampled_from([0, 30]), hours, st.sam
 @given(st.lists(crons, min_size=2, max_size=4))
 def test_a_join_uses_no_input_twice_leaves_no_room_for_another_and_reads_the_same_backwards(texts):
     inputs = [timeline(text) for text in texts]
-    joined = pairing.of_follower(inputs)
+    joined = timelines.of_follower(inputs)
     found = list(joined.between(MONDAY, MONDAY + 21 * DAY))
 
     assert len(found) >= 2

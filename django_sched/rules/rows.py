@@ -8,9 +8,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from django_sched import schedules
-from django_sched.db.sql import to_json
 from django_sched.rules.states import State, Trigger
 from django_sched.rules.timing import ScheduleSpec, ScheduleState, SkippedRange
+from django_sched.vendors.base import to_json
 
 
 class TaskRow(NamedTuple):
@@ -54,14 +54,6 @@ class TaskRow(NamedTuple):
         return TaskRow(*self[:-1], position)  # several times faster than _replace()
 
 
-class Edge(NamedTuple):
-    task_id: int
-    prerequisite_id: int
-    delay: timedelta | None
-    on_failure: str
-    needs: str
-
-
 class Phase(Enum):
     """How far the planner has brought an unfinished run."""
 
@@ -79,7 +71,7 @@ class Phase(Enum):
     """Running, or sent to a remote executor."""
 
 
-class Note(NamedTuple):
+class WaitReason(NamedTuple):
     """Why a run waits, or what caused its end. These are columns of `Run`."""
 
     waiting_for: str = ""
@@ -88,7 +80,7 @@ class Note(NamedTuple):
     cause_run_id: int | None = None
 
 
-NO_NOTE = Note()
+NO_WAIT_REASON = WaitReason()
 
 
 @dataclass(slots=True, eq=False)
@@ -106,7 +98,7 @@ class RunRow:
     """Zero until it is stored."""
     used: str | None = None
     """The ids of the prerequisites' runs that count, as JSON."""
-    note: Note = NO_NOTE
+    wait_reason: WaitReason = NO_WAIT_REASON
     skipped: SkippedRange | None = None
     key: str = ""
     own_kwargs: str | None = None
@@ -156,5 +148,5 @@ class Ending(NamedTuple):
     state: str
     reason: str
     error: str
-    cause: RunRow | Note = NO_NOTE
+    cause: RunRow | WaitReason = NO_WAIT_REASON
     """A run if that may not have an id yet."""
