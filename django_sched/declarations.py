@@ -271,9 +271,8 @@ def _changing(declaration: Declaration | None) -> Iterator[Task]:
                 raise Conflict
             task = declaration.task = locked[declaration.pk]
         yield task
-        vendor_of(
-            connections[alias()]
-        ).check_constraints()  # or the commit would wait for a prerequisite's lock
+        # Otherwise the commit would wait for a prerequisite's lock.
+        vendor_of(connections[alias()]).check_constraints()
 
 
 def _retire(declaration: Declaration) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from django.db.models import Q
+from django.db.models import F, Q
 
 from django_sched import conf
-from django_sched.db.sql import Sql, WriteBatch, to_json
+from django_sched.db.sql import Sql, WriteBatch
 from django_sched.models import Lease, Node
 from django_sched.models.database import DatabaseTime, utcnow
 
@@ -56,18 +56,12 @@ class LeaseStore:
     def release(self) -> None:
         Lease.objects.filter(name=Lease.SCHEDULER, holder=self.owner).update(holder="", expires=0)
 
-    def beat(self, groups: dict[int, str], **status: Any) -> None:
+    def beat(self, **status: Any) -> None:
         """Say that this process is alive. The arguments are fields of `Node`."""
-        own = "SELECT id FROM {node} WHERE id = %s"
-        # If someone has locked the row, the beat is left out, and jobs go on.
-        if self.sql.column(own + " FOR UPDATE SKIP LOCKED" * self.sql.can_skip_locked, [self.owner]):
-            columns = ", ".join(f"{name} = %s" for name in status)
-            statement = f'UPDATE {{node}} SET seen = {{now}}, "groups" = %s, {columns} WHERE id = %s'
-            self.sql.execute(statement, [to_json(groups), *status.values(), self.owner])
-        elif not self.sql.column(own, [self.owner]):
-            Node.objects.create(
-                id=self.owner, started_at=self.started_at, seen=DatabaseTime(), groups=groups, **status
-            )
+        if self.sql.locked(Node, [self.owner]):  # the beat is left out, and jobs go on
+            return
+        if not Node.objects.filter(pk=self.owner).update(seen=DatabaseTime(), **status):
+            Node.objects.create(id=self.owner, started_at=self.started_at, seen=DatabaseTime(), **status)
 
     def groups_of_jobs(self) -> dict[int, str]:
         """By run id, the limited group of each job that a live process had at its last beat."""
@@ -76,17 +70,14 @@ class LeaseStore:
 
     def peers(self) -> list[Any]:
         """The other live schedulers. Also mends heartbeats that were written by a clock that was ahead."""
-        nodes = self.sql.select(
-            """SELECT id, remote, stopping, problem, seen - {now} AS ahead FROM {node}
-            WHERE id <> %s AND seen > {now} - %s""",
-            [self.owner, self.seconds],
-        )
+        others = Node.objects.alive().exclude(pk=self.owner).annotate(ahead=F("seen") - DatabaseTime())
+        nodes = others.values_list("id", "remote", "stopping", "problem", "ahead", named=True)
         if ahead := [node.id for node in nodes if node.ahead > self.seconds]:
             Node.objects.filter(pk__in=ahead).update(seen=DatabaseTime())
         return [node for node in nodes if not node.remote]
 
     def leave(self) -> None:
-        self.sql.execute("DELETE FROM {node} WHERE id = %s", [self.owner])
+        Node.objects.filter(pk=self.owner).delete()
 
     def _renewal(self) -> list[Any]:
         return [self.seconds, self._commits + 1, Lease.SCHEDULER, self.owner, self._commits]

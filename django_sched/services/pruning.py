@@ -111,9 +111,8 @@ def prune(now: datetime, go_on: Callable[[], bool] = lambda: True) -> int:
 def _tasks_with_runs() -> Iterator[int]:
     """Their ids in order, deleted tasks included. Only MySQL can do DISTINCT without reading every run."""
     ids = Run.objects.order_by("task_id").values_list("task", flat=True)
-    if vendor_of(
-        connections[ids.db]
-    ).has_quick_distinct:  # for the subquery below, MySQL reads them for each task
+    # For the subquery below, MySQL would read the runs again for each task.
+    if vendor_of(connections[ids.db]).has_quick_distinct:
         yield from ids.distinct()
         return
     following = Subquery(ids.filter(task__gt=OuterRef("pk"))[:1])

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from django.apps import apps
@@ -225,7 +225,6 @@ class Vendor:
         return self.connection.create_cursor()
 
     @staticmethod
-    @lru_cache(maxsize=8)  # the rows of a burst share their times
     def _write_time(value: datetime) -> str:
         return str(value).removesuffix("+00:00")
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from django.db import connections, router
@@ -70,7 +70,6 @@ class PostgreSQL(Vendor):
         return [ids.pop(key, None) for key in keys]
 
     @staticmethod
-    @lru_cache(maxsize=8)
     def _write_time(value: datetime) -> str:
         return value.isoformat()
 
