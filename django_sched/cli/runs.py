@@ -21,7 +21,7 @@ from django_sched.cli import following
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
 from django_sched.models import Calendar, Run, RunKey, SetAside, Task
-from django_sched.models.database import alias, utcnow
+from django_sched.models.database import alias, utcnow, writing
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration, parse_duration
 from django_sched.text.results import result_text
@@ -257,8 +257,9 @@ def _start(console: Console, options: Namespace, make_run: Callable[[], Run]) ->
     waits = options.wait or timeout is not None
     if waits and connections[alias()].in_atomic_block:
         raise ValidationError(_("A scheduler cannot see a run that is waited for inside a transaction."))
-    run = make_run()
-    queued = _("Queued run %(id)d of %(task)s.") % {"id": run.pk, "task": api.get_task(run.task_id)}
+    with writing():  # one transaction, so that an outage cannot end the command once the run is stored
+        run = make_run()
+        queued = _("Queued run %(id)d of %(task)s.") % {"id": run.pk, "task": api.get_task(run.task_id)}
     if not waits:
         _answer(console, run)
         console.say(queued)
