@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from django.db.models import F, Q
+from django.db.models import Q
 
 from django_sched import conf
 from django_sched.db.sql import Sql, WriteBatch
 from django_sched.models import Lease, Node
-from django_sched.models.database import DatabaseTime, utcnow
+from django_sched.models.database import DatabaseTime, pks, utcnow
 
 RENEW = """UPDATE {lease} SET expires = {now} + %s, commits = %s
     WHERE name = %s AND holder = %s AND commits >= %s"""
@@ -70,11 +70,10 @@ class LeaseStore:
 
     def peers(self) -> list[Any]:
         """The other live schedulers. Also mends heartbeats that were written by a clock that was ahead."""
-        others = Node.objects.alive().exclude(pk=self.owner).annotate(ahead=F("seen") - DatabaseTime())
-        nodes = others.values_list("id", "remote", "stopping", "problem", "ahead", named=True)
-        if ahead := [node.id for node in nodes if node.ahead > self.seconds]:
+        others = Node.objects.alive().exclude(pk=self.owner)
+        if ahead := pks(others.filter(seen__gt=DatabaseTime() + self.seconds)):
             Node.objects.filter(pk__in=ahead).update(seen=DatabaseTime())
-        return [node for node in nodes if not node.remote]
+        return list(others.filter(remote=False).values_list("stopping", "problem", named=True))
 
     def leave(self) -> None:
         Node.objects.filter(pk=self.owner).delete()

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django_sched.db.sql import Sql, Update, Values, WriteBatch, duration, instant
-from django_sched.models import Run
+from django_sched.models import Node, Run
+from django_sched.models.database import DatabaseTime, pks
 from django_sched.rules.history import RunSummary
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
@@ -56,19 +57,6 @@ END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished
 AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
 SHOW = Update("show", Run, ("id", "output", "progress_done", "progress_total"), where=RUNNING_HERE)
 
-NEW = ("task_id", "scheduled_for", "key", "attempt", "trigger", "state", "due_at", "interval_start")
-UNUSUAL = (
-    "is_manual",
-    "by_hand",
-    "ignore_prerequisites",
-    "covers",
-    "covers_until",
-    "retries_used",
-    "own_kwargs",
-    "part",
-    "item",
-    "used",
-)
 SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigger", attempt, state,
     UTC(due_at) AS due_at, by_hand, ignore_prerequisites, sent_at IS NOT NULL AS sent, used,
     "key", own_kwargs, parts, repeats_parts, part, item, retries_used, snoozes,
@@ -139,18 +127,13 @@ class RunStore:
         return {row.id: row for row in self.sql.select(statement, ids=run_ids)}
 
     def running_here(self) -> list[int]:
-        return self.sql.column(
-            "SELECT id FROM {run} WHERE state = 'running' AND finished_at IS NULL AND owner = %s",
-            [self.owner],
-        )
+        return pks(Run.objects.filter(state=State.RUNNING, finished_at=None, owner=self.owner))
 
     def abandoned(self, silence: float) -> list[int]:
         """The running runs whose owner has had no heartbeat for this many seconds."""
-        return self.sql.column(
-            """SELECT id FROM {run} WHERE state = 'running' AND finished_at IS NULL AND owner <> %s
-            AND owner NOT IN (SELECT id FROM {node} WHERE seen > {now} - %s)""",
-            [self.owner, silence],
-        )
+        alive = Node.objects.filter(seen__gt=DatabaseTime() - silence).values("pk")
+        running = Run.objects.filter(state=State.RUNNING, finished_at=None)
+        return pks(running.exclude(owner=self.owner).exclude(owner__in=alive))
 
     def retry_delays(self, run_ids: Iterable[int]) -> dict[int, timedelta]:
         """Their task's `retry_delay`, for those of these ended runs that are owed a retry."""
@@ -244,15 +227,10 @@ class RunStore:
 
     def add(self, runs: list[RunRow]) -> None:
         """Store new runs as pending, and give them ids. One that exists already keeps the id zero."""
-        usual: list[RunRow] = []
-        unusual: list[RunRow] = []
-        for run in runs:
-            is_unusual = run.by_hand or run.ignore_prerequisites or run.skipped or run.retries_used
-            (unusual if is_unusual or run.is_manual or run.own_kwargs else usual).append(run)
-        ids = self.sql.insert(Run, NEW + UNUSUAL, [(*_new(run), *_unusual(run)) for run in unusual], key=4)
-        ids += self.sql.insert(Run, NEW, [_new(run) for run in usual], key=4)
-        for run, run_id in zip(unusual + usual, ids, strict=True):
-            run.id = run_id or 0
+        if rows := [_new_values(run) for run in runs]:
+            ids = self.sql.insert(Run, tuple(rows[0]), [tuple(row.values()) for row in rows], key=4)
+            for run, run_id in zip(runs, ids, strict=True):
+                run.id = run_id or 0
 
     def admit(self, batch: WriteBatch, runs: list[RunRow]) -> None:
         batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
@@ -319,15 +297,28 @@ class RunStore:
             made.filter(pk=pk).update(covers=size, covers_until=last)
 
 
-def _new(run: RunRow) -> Values:
-    identity = run.task.id, run.scheduled_for, run.key, run.attempt
-    return *identity, run.trigger, State.PENDING.value, run.due_at, run.interval_start
-
-
-def _unusual(run: RunRow) -> Values:
-    covers = (run.skipped.size, run.skipped.last) if run.skipped else (1, None)
-    own = run.retries_used, run.own_kwargs, run.part, run.item, run.used
-    return run.is_manual, run.by_hand, run.ignore_prerequisites, *covers, *own
+def _new_values(run: RunRow) -> dict[str, Any]:
+    """By column. The first four are the unique key."""
+    return {
+        "task_id": run.task.id,
+        "scheduled_for": run.scheduled_for,
+        "key": run.key,
+        "attempt": run.attempt,
+        "trigger": run.trigger,
+        "state": "pending",
+        "due_at": run.due_at,
+        "interval_start": run.interval_start,
+        "is_manual": run.is_manual,
+        "by_hand": run.by_hand,
+        "ignore_prerequisites": run.ignore_prerequisites,
+        "covers": run.skipped.size if run.skipped else 1,
+        "covers_until": run.skipped.last if run.skipped else None,
+        "retries_used": run.retries_used,
+        "own_kwargs": run.own_kwargs,
+        "part": run.part,
+        "item": run.item,
+        "used": run.used,
+    }
 
 
 def _run_row(row: Any, task: TaskRow) -> RunRow:

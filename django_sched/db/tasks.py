@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.conf import settings
+from django.db.models import Q
 
 from django_sched import conf, schedules
 from django_sched.db.sql import Sql, Update, Values, duration, instant
-from django_sched.models import Command, Cursor, Run, SetAside
-from django_sched.models.database import read
+from django_sched.models import Command, Cursor, Run, SetAside, Task
+from django_sched.models.database import batched, pks, read
 from django_sched.models.task import default_overlap
 from django_sched.rules.graph import Edge
 from django_sched.rules.rows import TaskRow
@@ -20,8 +21,8 @@ CURSOR = ("task_id", *ScheduleSpec._fields, "next_at", "last_at", "problem")
 MOVE_CURSOR = Update("move", Cursor, ("task_id", "next_at", "last_at"))
 RESET_CURSOR = Update("reset", Cursor, CURSOR)
 MARK_DONE = Update("mark_done", Cursor, ("task_id",), "done = TRUE", "once")
+REOPEN = Update("reopen", Cursor, ("task_id",), "done = FALSE")
 
-FIRING = "enabled AND NOT done"
 ZONE = "COALESCE(NULLIF(t.timezone, ''), %s)"
 EDITED = f"""(t.schedule <> c.schedule OR {ZONE} <> c.timezone
     OR t.enabled <> c.enabled OR t.once <> c.once OR t.restarted_at <> c.restarted_at
@@ -67,23 +68,25 @@ class TaskStore:
         return {row.id: _task_row(row, earlier.get(row.id)) for row in rows}
 
     def names(self, task_ids: Iterable[int]) -> dict[int, str]:
-        return dict(self.sql.select("SELECT id, name FROM {task} WHERE id IN ({ids})", ids=task_ids))
+        tasks = Task.objects.values_list("pk", "name")
+        return {pk: name for batch in batched(task_ids) for pk, name in tasks.filter(pk__in=batch)}
 
     def overdue(self, now: datetime) -> list[int]:
         """The tasks that should have fired by now. Their times are not read, since one may be unreadable."""
-        return self.sql.column(f"SELECT task_id FROM {{cursor}} WHERE {FIRING} AND next_at <= %s", [now])
+        return pks(Cursor.objects.filter(enabled=True, done=False, next_at__lte=now))
 
     def due(self, after: datetime, until: datetime) -> list[tuple[int, datetime]]:
         """(task id, time) for the tasks that fire in this period."""
-        select = f"SELECT task_id, UTC(next_at) AS next_at FROM {{cursor}} WHERE {FIRING}"
-        rows = self.sql.select(f"{select} AND next_at > %s AND next_at <= %s", [after, until])
+        rows = self.sql.select(
+            """SELECT task_id, UTC(next_at) AS next_at FROM {cursor}
+            WHERE enabled AND NOT done AND next_at > %s AND next_at <= %s""",
+            [after, until],
+        )
         return [(row.task_id, instant(row.next_at)) for row in rows]
 
     def id_range(self) -> tuple[int, int]:
-        [row] = self.sql.select(
-            "SELECT (SELECT MIN(id) FROM {task}) AS low, (SELECT MAX(id) FROM {task}) AS high"
-        )
-        return row.low or 0, row.high or 0
+        ids = Task.objects.order_by("pk").values_list("pk", flat=True)
+        return ids.first() or 0, ids.last() or 0
 
     def edited(self, low: int, high: int) -> list[int]:
         """The tasks in this range of ids whose timing is not what their cursor was computed from."""
@@ -96,14 +99,14 @@ class TaskStore:
 
     def doubtful(self, ahead_of: datetime) -> list[int]:
         """The tasks whose cursors have a problem, or were written by a clock that had passed this time."""
-        statement = "SELECT task_id FROM {cursor} WHERE problem <> '' OR last_at > %s OR restarted_at > %s"
-        return self.sql.column(statement, [ahead_of, ahead_of])
+        ahead = Q(last_at__gt=ahead_of) | Q(restarted_at__gt=ahead_of)
+        return pks(Cursor.objects.filter(~Q(problem="") | ahead))
 
     def move(self, moves: list[Move]) -> None:
         new: list[Values] = []
         reset: list[Values] = []
         moved: list[Values] = []
-        reopened = []
+        reopened: list[Values] = []
         for task, (timing, next_at, last_at, done, problem) in moves:
             old = task.position
             if old and old.timing == timing and old.problem == problem:
@@ -113,21 +116,20 @@ class TaskStore:
             else:
                 new.append((task.id, *timing, next_at, last_at, problem, done))
             if old and old.done and not done:
-                reopened.append(task.id)
+                reopened.append((task.id,))
         self.sql.insert(Cursor, (*CURSOR, "done"), new, key=1)
         self.sql.update(RESET_CURSOR, reset)
         self.sql.update(MOVE_CURSOR, moved)
-        self.sql.execute("UPDATE {cursor} SET done = FALSE WHERE task_id IN ({ids})", ids=reopened)
+        self.sql.update(REOPEN, reopened)
 
     def mark_done(self, task_ids: list[int]) -> None:
         self.sql.update(MARK_DONE, [(task_id,) for task_id in task_ids])
 
     def clear_up(self, task_ids: list[int]) -> None:
         """Remove what is left of tasks that were deleted with raw SQL, or while a turn was adding to them."""
-        cursors = "SELECT task_id FROM {cursor} WHERE task_id IN ({ids})"
-        runs = "SELECT id FROM {run} WHERE task_id IN ({ids}) AND finished_at IS NULL"
-        self.sql.delete(Cursor, self.sql.column(cursors, ids=task_ids))
-        self.sql.delete(Run, self.sql.column(runs, ids=task_ids))
+        for batch in batched(task_ids):
+            self.sql.delete(Cursor, pks(Cursor.objects.filter(pk__in=batch)))
+            self.sql.delete(Run, pks(Run.objects.filter(task__in=batch, finished_at=None)))
 
     def edges_into(self, task_ids: Iterable[int]) -> list[Edge]:
         rows = self.sql.select(

@@ -82,6 +82,10 @@ def batched(items: Iterable[T], size: int = 5_000) -> Iterator[list[T]]:
         yield batch
 
 
+def pks(rows: QuerySet[Any]) -> list[Any]:
+    return list(rows.values_list("pk", flat=True))
+
+
 def in_halves(
     items: list[T], work: Callable[[list[T]], R | Exception], catch: tuple[type[Exception], ...] = ()
 ) -> Iterator[tuple[list[T], R | Exception]]:
@@ -140,7 +144,7 @@ def _read(rows: QuerySet[Row]) -> list[Row]:
     try:
         return list(rows)
     except UNREADABLE:
-        ids = list(rows.values_list("pk", flat=True))
+        ids = pks(rows)
     if rows.query.is_sliced:
         rows = QuerySet(rows.model, using=rows.db).filter(pk__in=ids)
     fields = [field for field in rows.model._meta.concrete_fields if _fails(rows, field.attname)]
@@ -157,12 +161,12 @@ def _read(rows: QuerySet[Row]) -> list[Row]:
 def read_columns(rows: QuerySet[Any], ids: list[int], *columns: str) -> Iterator[tuple[int, Any]]:
     """Each id, with a tuple of its values or else the exception that reading them raises."""
 
-    def select(pks: list[int]) -> list[tuple[int, Any]]:
-        return [(pk, tuple(values)) for pk, *values in rows.filter(pk__in=pks).values_list("pk", *columns)]
+    def select(some: list[int]) -> list[tuple[int, Any]]:
+        return [(pk, tuple(values)) for pk, *values in rows.filter(pk__in=some).values_list("pk", *columns)]
 
     for batch in batched(ids):
-        for pks, found in in_halves(batch, select, UNREADABLE):
-            yield from [(pks[0], found)] if isinstance(found, Exception) else found
+        for some, found in in_halves(batch, select, UNREADABLE):
+            yield from [(some[0], found)] if isinstance(found, Exception) else found
 
 
 def without_text_in_numbers(row: Row) -> Row:
