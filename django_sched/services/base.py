@@ -1,9 +1,10 @@
-"""The one way in which the threads beside the loop start, sleep, meet errors and stop."""
+"""How the threads beside the loop start, sleep, meet errors and stop."""
 
 import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -12,7 +13,8 @@ from django.db import connections, reset_queries
 
 from django_sched import tracing
 from django_sched.db.session import Watchdog
-from django_sched.models.database import return_to_pool
+from django_sched.models import Lease
+from django_sched.models.database import in_halves, return_to_pool, writing
 
 logger = logging.getLogger("django_sched")
 
@@ -113,3 +115,21 @@ def stop(*services: Service) -> None:
 def _disconnect() -> None:
     with suppress(DatabaseError):
         connections.close_all()
+
+
+def isolating(work: Callable[[list[int]], object], ids: list[int]) -> dict[int, Exception]:
+    """Call `work` with all the ids, and if it raises, with each half. Returns the ids that fail alone.
+
+    So one task's locked, refused or unreadable rows do not hold up the upkeep of the others.
+    """
+
+    def attempt(some: list[int]) -> Exception | None:
+        try:
+            work(some)
+        except Exception as error:
+            with writing():
+                Lease.objects.exists()  # raises if the database as a whole is at fault
+            return error
+        return None
+
+    return {some[0]: error for some, error in in_halves(ids, attempt) if error is not None}

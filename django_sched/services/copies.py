@@ -4,7 +4,10 @@ It is a copy if both the SECRET_KEY and the database's identity differ from thos
 recorded in it. A fail-over or a key rotation changes only one, and the new value is then recorded too.
 """
 
+import logging
+import math
 import secrets
+import time
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,8 +22,12 @@ from django_sched.models.command import notify
 from django_sched.models.database import DatabaseTime, alias, utcnow, writing
 from django_sched.vendors import vendor_of
 
+logger = logging.getLogger("django_sched")
+
 FORGET_AFTER = timedelta(minutes=10)
 """How long a key or an identity still counts as this site's once no scheduler uses it."""
+CHECK_EVERY = 60.0
+"""Seconds. It must be well below `FORGET_AFTER`."""
 
 
 def hold_if_copy() -> None:
@@ -78,3 +85,29 @@ def _keys() -> list[str | bytes]:
 
 def _hash(salt: str, secret: str | bytes) -> str:
     return salted_hmac(salt, "django_sched fingerprint", secret, algorithm="sha256").hexdigest()
+
+
+class HoldWatcher:
+    """Looks for a copied database from time to time, and logs when a hold begins and ends."""
+
+    def __init__(self) -> None:
+        self.next_check = -math.inf
+        """When to look for a copy again, on the monotonic clock."""
+        self._logged: list[str] = []
+
+    def look(self) -> None:
+        holds = _descriptions()
+        # Also after a release, which may have adopted a copy.
+        if time.monotonic() >= self.next_check or (self._logged and not holds):
+            hold_if_copy()
+            record()
+            self.next_check, holds = time.monotonic() + CHECK_EVERY, _descriptions()
+        if holds and holds != self._logged:
+            logger.warning("%s", " ".join(holds))
+        elif self._logged and not holds:
+            logger.info("The hold has been released.")
+        self._logged = holds
+
+
+def _descriptions() -> list[str]:
+    return [hold.describe() for hold in Hold.objects.order_by("pk")]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from django_sched.engine.tick import Event
-from django_sched.services.alerts.service import AlertService
+from django_sched.services.alerts import AlertService
 from django_sched.services.base import stop
+from django_sched.services.code_versions import ReleaseCoordinator
 from django_sched.services.pruning import Pruner
-from django_sched.services.releases import ReleaseCoordinator
 from django_sched.services.reporting import Reporter
 
 

@@ -18,8 +18,7 @@ from django_sched.engine.tick import Event
 from django_sched.models import Run
 from django_sched.models.database import batched
 from django_sched.rules.states import UNFINISHED, Reason, State
-from django_sched.services.base import Service, stop
-from django_sched.services.isolation import isolating
+from django_sched.services.base import Service, isolating, stop
 from django_sched.text.durations import describe_duration
 
 logger = logging.getLogger("django_sched")
@@ -136,9 +135,8 @@ class LogWriter(QueueService[Iterable[logging.LogRecord]]):
         super().__init__("log")
 
     def divert(self, record: logging.LogRecord) -> bool:
-        """A log filter that queues the records of every thread whose name begins with "django_sched"."""
-        thread = threading.current_thread()
-        if isinstance(thread, LogWriter) or not thread.name.startswith("django_sched") or not self.is_alive():
+        """A log filter that queues the records of other threads, so that none of them waits for a handler."""
+        if isinstance(threading.current_thread(), LogWriter) or not self.is_alive():
             return True
         self.put(iter([record]), 1, TRACEBACK_CHARACTERS if record.exc_info else len(record.getMessage()))
         return False
@@ -170,7 +168,10 @@ class LogWriter(QueueService[Iterable[logging.LogRecord]]):
 
 
 class ConsoleHandler(logging.Handler):
-    """Writes "time LEVEL message" lines. To be cheap in a burst, a batch of run lines takes one write."""
+    """Writes "time LEVEL message" lines, a batch of run lines at a time.
+
+    A `StreamHandler` formats the time and writes for each record, which costs a fast burst over 10%.
+    """
 
     def __init__(self, stream: Any) -> None:
         super().__init__()
@@ -218,26 +219,21 @@ def exit_if_blocked() -> None:
 
 
 def _records(events: list[Event]) -> Iterator[logging.LogRecord]:
-    """The events' log records. Copying the first of each level costs a fraction of making them anew."""
-    first: dict[int, dict[str, Any]] = {}
-    may_copy = logging.getLogRecordFactory() is logging.LogRecord
     for event in events:
-        run_id, _, name, state, reason, _, outcome = event
-        if not logger.isEnabledFor(level := _level(state, reason)):
-            continue
-        args = (name, run_id, _text(event))
-        if may_copy and level in first:
-            record = object.__new__(logging.LogRecord)
-            record.__dict__ = first[level].copy()
-        else:
-            record = logger.makeRecord(logger.name, level, __file__, 0, RUN_LINE, args, None)
-            first[level] = vars(record).copy()
-        vars(record).update(args=args, task_name=name, run_id=run_id, state=str(state), reason=str(reason))
-        if outcome:
-            vars(record).update(started_at=outcome.started_at, duration=outcome.duration.total_seconds())
-        if level == logging.ERROR:
-            tracing.report_failure(record)
-        yield record
+        if logger.isEnabledFor(level := _level(event.state, event.reason)):
+            extra: dict[str, object] = {
+                "task_name": event.task_name,
+                "run_id": event.run_id,
+                "state": str(event.state),
+                "reason": str(event.reason),
+            }
+            if outcome := event.outcome:
+                extra |= {"started_at": outcome.started_at, "duration": outcome.duration.total_seconds()}
+            args = event.task_name, event.run_id, _text(event)
+            record = logger.makeRecord(logger.name, level, __file__, 0, RUN_LINE, args, None, extra=extra)
+            if level == logging.ERROR:
+                tracing.report_failure(record)
+            yield record
 
 
 @cache

@@ -10,8 +10,9 @@ from django_sched.engine import recorder
 from django_sched.engine.tick import Event
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import DatabaseTime, alias, utcnow
-from django_sched.services.alerts import emails, mailer, streaks
-from django_sched.services.alerts.service import AlertService
+from django_sched.services import alerts as streaks
+from django_sched.services import mail as mailer
+from django_sched.services.alerts import AlertService
 from tests.bad_rows import locked
 from tests.testapp.jobs import basic
 
@@ -136,7 +137,7 @@ def test_a_name_stays_text_in_the_subject(task, mailoutbox):
 
 
 def test_many_failures_make_one_mail(subjects, mailoutbox, monkeypatch):
-    monkeypatch.setattr(emails, "LISTED", 30)
+    monkeypatch.setattr(mailer, "LISTED", 30)
     tasks = api.add_many({"schedule": "@manual", "action": basic.fail, "name": f"t{n}"} for n in range(50))
     Run.objects.bulk_create(
         Run(task=task, scheduled_for=START, finished_at=utcnow(), state="failed", reason="error")

@@ -7,8 +7,7 @@ import pytest
 from django_sched import api, health, metrics
 from django_sched.db.details import RunDetails
 from django_sched.models import Task
-from django_sched.services import pruning
-from django_sched.services.alerts import mailer, streaks
+from django_sched.services import alerts, mail, pruning
 from tests.commands import sched
 from tests.integration.test_pruning import LATER
 from tests.world import START
@@ -30,9 +29,9 @@ def subjects(settings, mailoutbox):
 
     def subjects():
         mailoutbox.clear()
-        streaks.update(check_all=True)
-        mailer.deliver()
-        return [mail.subject.removeprefix("[Django] ") for mail in mailoutbox]
+        alerts.update(check_all=True)
+        mail.deliver()
+        return [each.subject.removeprefix("[Django] ") for each in mailoutbox]
 
     return subjects
 

@@ -88,6 +88,7 @@ def test_a_blocked_receiver_does_not_hold_up_the_log(transactional_db, reporter,
 
 def test_each_record_has_its_own_attributes(reporter, caplog):
     reporting.report([completed(1), Event(2, 1, "b", "running"), Event(3, 1, "c", "failed", "lost", "Gone.")])
+    reporter.flush()
 
     assert [(r.levelname, r.message, r.task_name, hasattr(r, "duration")) for r in caplog.records] == [
         ("INFO", "'a' run 1 completed in 2 s", "a", True),

@@ -1,1 +1,0 @@
-"""Mail about tasks in trouble: `outbox` lists the runs, `streaks` makes alerts, and `mailer` sends them."""
