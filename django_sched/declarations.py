@@ -23,10 +23,11 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, conf
 from django_sched.actions.loading import load_module
+from django_sched.editing import pauses
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
 from django_sched.editing.scheduled import TaskRef, Use, Wait, uses
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
-from django_sched.models import Calendar, Declaration, Task, locks, pauses
+from django_sched.models import Calendar, Declaration, Task, locks
 from django_sched.models.database import UNREADABLE, alias, batched, read, writing
 from django_sched.models.declaration import completed, edge_values, values_of
 from django_sched.models.task import FIELDS

@@ -17,11 +17,11 @@ from django.db.models import QuerySet, prefetch_related_objects
 from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
-from django_sched.editing import checking, writer
+from django_sched.editing import checking, pauses, writer
 from django_sched.editing.scheduled import TaskRef as TaskRef
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
-from django_sched.models import Calendar, Task, locks, pauses
+from django_sched.models import Calendar, Task, locks
 from django_sched.models.database import alias, batched, read, utcnow, writing
 from django_sched.models.forecast import forecast
 from django_sched.models.tags import clean_tags

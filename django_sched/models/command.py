@@ -1,4 +1,4 @@
-"""How an edit in one process reaches the loop in another."""
+"""What an edit leaves besides its own rows: a command for the loop, and a guard against its repeat."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,9 @@ from django.db import connections, models
 from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 
-from django_sched.models.database import PrimaryQuerySet, alias
+from django_sched.models.database import PrimaryQuerySet, alias, utcnow
 from django_sched.models.dependency import Dependency
+from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
 from django_sched.vendors import vendor_of
 
@@ -48,3 +49,22 @@ def _task_changed(instance: Task, using: str, **kwargs: Any) -> None:
 @receiver([post_save, post_delete], sender=Dependency)
 def _dependency_changed(instance: Dependency, using: str, **kwargs: Any) -> None:
     notify(tasks=[instance.task_id], using=using)
+
+
+class Submission(models.Model):
+    """A POST that the admin has carried out, kept so that a repeat of it does nothing."""
+
+    key = models.CharField(max_length=64, primary_key=True)
+    user = models.CharField(max_length=64)
+    location = models.TextField()  # where the first one led
+    at = InstantField(default=utcnow)
+
+    objects = PrimaryQuerySet["Submission"].as_manager()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = [models.Index(fields=["user", "at"], name="sched_submission_age")]
+
+    def __str__(self) -> str:
+        return self.key

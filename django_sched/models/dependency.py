@@ -14,7 +14,7 @@ from django_sched import limits
 from django_sched.models import locks
 from django_sched.models.database import PrimaryQuerySet, Readable, batched, task_model, writing
 from django_sched.models.fields import TextDurationField, one_of
-from django_sched.models.node import Lease
+from django_sched.models.locks import Lease
 from django_sched.rules import graph
 from django_sched.rules.states import Needs, OnFailure
 

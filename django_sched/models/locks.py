@@ -5,14 +5,34 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from django.core.exceptions import EmptyResultSet
-from django.db import connections
+from django.db import connections, models
 from django.db.models import QuerySet
 
-from django_sched.models.database import alias, upsert, writing
-from django_sched.models.node import Lease
+from django_sched.models.database import PrimaryQuerySet, alias, upsert, writing
 from django_sched.vendors import vendor_of
 
 Rows = TypeVar("Rows", bound=QuerySet[Any, Any])
+
+
+class Lease(models.Model):
+    """The row that the leading scheduler holds, and a row for each lock that `acquire` takes."""
+
+    SCHEDULER = "scheduler"
+    GRAPH = "graph"
+
+    name = models.CharField(max_length=20, primary_key=True)
+    holder = models.CharField(max_length=100, blank=True)
+    expires = models.FloatField(default=0)  # in DatabaseTime
+    # How many transactions its holder has committed. A database that has fewer has forgotten some.
+    commits = models.BigIntegerField(default=0, db_default=0)
+
+    objects = PrimaryQuerySet["Lease"].as_manager()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def acquire(name: str, using: str | None = None) -> None:

@@ -1,33 +1,36 @@
+"""The schedulers: which are alive, which code and database they know, and whether they are on hold."""
+
+import uuid
+from datetime import UTC
 from typing import Self
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import conf
+from django_sched.models import locks
 from django_sched.models.database import DatabaseTime, PrimaryQuerySet
 from django_sched.models.fields import InstantField
-from django_sched.models.release import Release
+from django_sched.models.locks import Lease
 
 
-class Lease(models.Model):
-    """The row that the leading scheduler holds, and the row that edits of the graph queue on."""
+class Release(models.Model):
+    """One version of all the declarations. The ids tell in which order the versions first appeared."""
 
-    SCHEDULER = "scheduler"
-    GRAPH = "graph"
+    digest = models.CharField(max_length=64, unique=True)
+    # Every jobs module could be imported, and every declaration was valid.
+    sound = models.BooleanField()
+    # The tasks were last brought into line with this one.
+    stored = models.BooleanField(default=False)
 
-    name = models.CharField(max_length=20, primary_key=True)
-    holder = models.CharField(max_length=100, blank=True)
-    expires = models.FloatField(default=0)  # in DatabaseTime
-    # How many transactions its holder has committed. A database that has fewer has forgotten some.
-    commits = models.BigIntegerField(default=0, db_default=0)
-
-    objects = PrimaryQuerySet["Lease"].as_manager()
+    objects = PrimaryQuerySet["Release"].as_manager()
 
     class Meta:
+        base_manager_name = "objects"
         default_permissions = ()
 
     def __str__(self) -> str:
-        return self.name
+        return self.digest
 
 
 class NodeQuerySet(PrimaryQuerySet["Node"]):
@@ -73,3 +76,67 @@ class Node(models.Model):
 
     def __str__(self) -> str:
         return self.id
+
+
+class Fingerprint(models.Model):
+    """Salted hashes of a scheduler's SECRET_KEY and of its database's identity. A dump takes them along."""
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    # Made by the first scheduler, and shared by all the rows of one site.
+    salt = models.CharField(max_length=32)
+    key_hash = models.CharField(max_length=64)
+    database_hash = models.CharField(max_length=64)
+    seen = models.FloatField()  # in DatabaseTime
+
+    objects = PrimaryQuerySet["Fingerprint"].as_manager()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+
+class Hold(models.Model):
+    """While this table has a row, no job starts and no alert is mailed.
+
+    A copy's hold is a second row, so that ending someone's maintenance does not end it too.
+    """
+
+    MAINTENANCE, COPY = 1, 2
+
+    id = models.PositiveSmallIntegerField(primary_key=True, default=MAINTENANCE)
+    by = models.CharField(_("held by"), max_length=254, blank=True)
+    cause = models.TextField(_("cause"), blank=True)
+    since = InstantField(_("since"))
+
+    objects = PrimaryQuerySet["Hold"].as_manager()
+
+    class Meta:
+        default_permissions = ()
+        permissions = [("hold_scheduler", "Can hold and release the scheduler")]
+
+    def __str__(self) -> str:
+        return self.by
+
+    @classmethod
+    def lock(cls) -> "dict[int, Hold]":
+        """Read the holds, and keep others from making or ending one until the transaction ends."""
+        locks.acquire("hold")
+        return {hold.pk: hold for hold in locks.committed(cls.objects.all())}
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether a scheduler made it, because the database is a copy of another site's."""
+        return self.pk == self.COPY
+
+    def describe(self) -> str:
+        """One line that says who holds scheduling, since when, and why."""
+        text = _("Scheduling is on hold since %(since)s.")
+        if self.by:
+            text = _("Scheduling is on hold since %(since)s, by %(by)s.")
+        since = self.since.astimezone(UTC).isoformat(" ", "seconds")
+        return " ".join(f"{text % {'since': since, 'by': self.by}} {self.cause}".split())
+
+    def as_dict(self) -> dict[str, str | bool]:
+        return {"by": self.by, "cause": self.cause, "since": self.since.isoformat(), "is_copy": self.is_copy}
