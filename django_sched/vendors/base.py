@@ -181,6 +181,19 @@ class Vendor:
         """The lines that `OPTIONS` needs, so that the scheduler's writes do not fail the site's."""
         return []
 
+    # A job's connection.
+
+    def in_transaction(self) -> bool:
+        """Whether the open connection has one, even if Django does not know of it."""
+        return False
+
+    def may_have_written(self) -> bool:
+        """Whether that transaction may have. Without autocommit, a read opens one too."""
+        return True
+
+    def watch_writes(self) -> None:
+        """Prepare a new connection for `may_have_written`."""
+
     # The loop's connection.
 
     def start_session(self, idle_seconds: float) -> None:

@@ -1,14 +1,24 @@
 """MySQL and MariaDB."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from django.db import IntegrityError
 
 from django_sched import limits
 from django_sched.vendors.base import Insert, Model, Values, Vendor
+
+CANT_CHANGE_TRANSACTION = 1568
+_READ = re.compile(
+    r"[\s(]*(SELECT|WITH(?!.*\b(UPDATE|DELETE)\b)|SHOW|SET|EXPLAIN|SAVEPOINT|RELEASE)\b", re.I | re.S
+)
+
+_written = WeakSet[Any]()
+"""The connections without `AUTOCOMMIT` whose latest transaction has written."""
 
 
 class MySQL(Vendor):
@@ -94,9 +104,43 @@ class MySQL(Vendor):
         server = "@@hostname" if self.connection.mysql_is_mariadb else "@@server_uuid"
         return super().identity() + self._query(f"SELECT DATABASE(), {server}")
 
+    # A job's connection.
+
+    def in_transaction(self) -> bool:
+        """Asks the server, because the drivers do not say. MySQL only shows it by refusing this statement."""
+        try:
+            with self.connection.connection.cursor() as cursor:
+                if self.connection.mysql_is_mariadb:
+                    cursor.execute("SELECT @@in_transaction")
+                    return bool(cursor.fetchone()[0])
+                cursor.execute("SET @@transaction_read_only = @@transaction_read_only")
+                return False
+        except self.connection.Database.Error as error:
+            return CANT_CHANGE_TRANSACTION in error.args
+
+    def may_have_written(self) -> bool:
+        """It does not say. With `AUTOCOMMIT`, the job has asked for the transaction, so that counts."""
+        asked = self.connection.in_atomic_block or self.connection.settings_dict["AUTOCOMMIT"]
+        return bool(asked) or self.connection in _written
+
+    def watch_writes(self) -> None:
+        _written.discard(self.connection)
+        wrappers = self.connection.execute_wrappers
+        if not self.connection.settings_dict["AUTOCOMMIT"] and _note_writes not in wrappers:
+            wrappers.insert(0, _note_writes)  # `execute_wrapper()` removes the last one
+
     # The loop's connection.
 
     def start_session(self, idle_seconds: float) -> None:
         idle = "idle_transaction_timeout" if self.connection.mysql_is_mariadb else "wait_timeout"
         self.run(f"SET SESSION innodb_lock_wait_timeout = 1, {idle} = {max(1, int(idle_seconds))}")
         self.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+
+def _note_writes(execute: Any, sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    connection = context["connection"]
+    if not _READ.match(sql):
+        _written.add(connection)
+    elif connection in _written and not MySQL(connection).in_transaction():  # the write has been committed
+        _written.discard(connection)
+    return execute(sql, params, many, context)

@@ -6,16 +6,17 @@ Drivers send many rows as one JSON text far faster than as separate parameters, 
 import json
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any
 
-from django.db import connections, router
+from django.db import Error, connections, router
 
 from django_sched.vendors.base import LOCK_WAIT, MICROSECOND, Insert, Update, Values, Vendor, quoted, to_json
 
 CHANNEL = "django_sched"
+IN_TRANSACTION = (1, 2, 3)  # libpq's ACTIVE, INTRANS and INERROR
 
 
 class PostgreSQL(Vendor):
@@ -117,6 +118,16 @@ class PostgreSQL(Vendor):
         )
         server = self._query("SELECT system_identifier FROM pg_control_system()") if may_ask else []
         return [*super().identity(), name, *server]
+
+    # A job's connection.
+
+    def in_transaction(self) -> bool:
+        return self.connection.connection.info.transaction_status in IN_TRANSACTION
+
+    def may_have_written(self) -> bool:
+        with suppress(Error):  # a transaction gets an id only when it writes
+            return bool(self._query("SELECT pg_current_xact_id_if_assigned() IS NOT NULL")[0])
+        return True
 
     # The loop's connection.
 

@@ -42,6 +42,9 @@ class SQLite(Vendor):
             return []
         return missing_sqlite_options(self.connection.settings_dict["OPTIONS"])
 
+    def in_transaction(self) -> bool:
+        return bool(self.connection.connection.in_transaction)
+
     def start_session(self, idle_seconds: float) -> None:
         # The heartbeats of other schedulers wait for the lock too.
         self._longest_hold = min(LONGEST_HOLD, conf.get().lease.total_seconds() / 2)
