@@ -286,7 +286,7 @@ class RunStore:
         self.sql.update(AMEND, rows, self.owner)
 
     def show(self, snapshots: Collection[Values]) -> None:
-        self.sql.update(SHOW, list(snapshots), self.owner)
+        self.sql.update(SHOW, list(snapshots), self.owner, skip_locked=True)
 
     def take_back_future(self, task: TaskRow, now: datetime) -> None:
         """Remove the occurrences after `now` that were skipped or have not started, to be made again."""
@@ -366,3 +366,41 @@ def _summary(row: Any) -> RunSummary:
         bool(row.is_manual),
         bool(row.has_own_kwargs),
     )
+
+
+UNCLAIMED = f"t.sent_at IS NOT NULL AND {PENDING}"
+OF_EXECUTOR = "FROM {run} t JOIN {task} k ON k.id = t.task_id WHERE k.executor = %s"
+# The bound on the time keeps the query off the one-off runs that are stored far ahead.
+WAITING = f"""{OF_EXECUTOR} AND t.state = 'pending' AND t.scheduled_for <= %s
+    AND t.sent_at IS NOT NULL AND {MAY_START}"""
+
+
+class SentRuns:
+    """Runs that were sent to a remote executor. None that is scheduled after `until` has been."""
+
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+
+    def count(self, executor: str, until: datetime) -> tuple[int, int]:
+        """How many of the executor's runs wait for a worker, and how many are running."""
+        [row] = self.sql.select(
+            f"""SELECT (SELECT COUNT(*) {WAITING}) AS waiting,
+            (SELECT COUNT(*) {OF_EXECUTOR} AND t.state = 'running') AS running""",
+            [executor, until, executor],
+        )
+        return row.waiting, row.running
+
+    def waiting(self, executor: str, until: datetime, most: int) -> list[Any]:
+        """`id`, `task_id` and `priority` of the runs that a worker may claim, best first."""
+        return self.sql.select(
+            f"""SELECT t.id, t.task_id, k.priority {WAITING}
+            ORDER BY k.priority DESC, t.sent_at, t.id LIMIT %s""",
+            [executor, until, most],
+        )
+
+    def lock_first(self, run_ids: Iterable[int]) -> Any:
+        """Lock the lowest unclaimed, unlocked one of these runs. Returns what identifies it, or None."""
+        skip = "SKIP LOCKED" if self.sql.can_skip_locked else ""
+        select = f"""SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "key", attempt, snoozes
+            FROM {{run}} t WHERE id IN ({{ids}}) AND {UNCLAIMED} ORDER BY id LIMIT 1"""
+        return next(iter(self.sql.select(f"{select} {{for_update}} {skip}", ids=run_ids)), None)

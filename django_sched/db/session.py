@@ -59,10 +59,6 @@ class Session:
             self.sql.connection.close()
 
     @property
-    def can_pipeline(self) -> bool:
-        return self._vendor.has_single_trip
-
-    @property
     def is_connected(self) -> bool:
         """False also if Django has replaced the connection, as it does when a rollback fails."""
         return self._driver is not None and self._driver is self.sql.connection.connection
@@ -72,10 +68,15 @@ class Session:
         return self.is_connected and bool(self.sql.connection.is_usable())
 
     @contextmanager
-    def transaction(self, *, pipelined: bool = False) -> Iterator[WriteBatch]:
-        """Commit what is written inside. If `pipelined`, the batch's writes must be the only queries."""
-        self.sql.lock_wait = LOCK_WAIT if self._vendor.waits_long_for_locks else None
-        if pipelined:
+    def transaction(self, *, only_batch: bool = False, nowait: bool = False) -> Iterator[WriteBatch]:
+        """Commit what is written inside.
+
+        `only_batch`: the batch's writes are the only queries, so they may be sent in a single trip.
+        `nowait`: a write to a locked row raises `Locked` at once.
+        """
+        usual_wait = LOCK_WAIT if self._vendor.waits_long_for_locks else None
+        self.sql.lock_wait = 0 if nowait else usual_wait
+        if only_batch and self._vendor.has_single_trip:
             batch = SingleTripBatch(self.sql, self._prepared)
             yield batch
             batch.send()
@@ -89,8 +90,6 @@ class Session:
         self.sql.execute("UPDATE {cursor} SET done = done WHERE task_id = 0")
         self.store.tasks.read([0])
         self.store.runs.read([0], {})
-        if self._vendor.waits_long_for_locks:
-            self.sql.lock_wait = 0
         if self.is_connected:
             self._vendor.fail_sooner()
 

@@ -24,6 +24,7 @@ from django_sched.vendors.base import MICROSECOND, Insert, Model, Update, Values
 from django_sched.vendors.postgresql import PostgreSQL
 
 __all__ = [
+    "Locked",
     "Model",
     "SingleTripBatch",
     "Sql",
@@ -47,12 +48,20 @@ class Stale(Exception):
     """A write matched fewer rows than expected: they are not what the engine remembered."""
 
 
+class Locked(OperationalError):
+    """A write was not tried, because another transaction has locked rows of these tasks."""
+
+    def __init__(self, task_ids: set[int]) -> None:
+        super().__init__(_("Another transaction has locked one of its rows."))
+        self.task_ids = task_ids
+
+
 class Sql:
     def __init__(self) -> None:
         self.connection: Any = connections[alias()]
         self.vendor = vendor_of(self.connection)
         self.lock_wait: float | None = None
-        """How many seconds a write waits for locked rows. With None, that is left to the database."""
+        """Seconds after which a write to locked rows raises `Locked`. With None, the database waits."""
 
     @property
     def can_skip_locked(self) -> bool:
@@ -78,21 +87,22 @@ class Sql:
     def column(self, statement: str, params: Values = (), ids: Iterable[int] | None = None) -> list[Any]:
         return [value for (value,) in self.select(statement, params, ids)]
 
-    def update(self, update: Update, rows: list[Values], *params: Any) -> int:
+    def update(self, update: Update, rows: list[Values], *params: Any, skip_locked: bool = False) -> int:
         """Returns the number of rows matched. `params` are those of `update.also` and `update.where`."""
-        if not rows:
-            return 0
-        self._wait_for_locks(update.model, [row[0] for row in rows])
-        return self.vendor.update(update, rows, params)
+        if skipped := self._check_locks(update.model, [row[0] for row in rows], skip_locked):
+            rows = [row for row in rows if row[0] not in skipped]
+        return self.vendor.update(update, rows, params) if rows else 0
 
     def insert(self, model: Model, names: tuple[str, ...], rows: list[Values], key: int) -> list[int | None]:
         """Add rows whose first `key` columns are unique. Returns each one's id, or None if it existed."""
         return self.vendor.insert(Insert(model, names, key), rows, nowait=self.lock_wait == 0) if rows else []
 
-    def delete(self, model: Model, ids: Collection[int]) -> None:
-        self._wait_for_locks(model, ids)
-        for batch in batched(ids):
+    def delete(self, model: Model, ids: Collection[int], *, skip_locked: bool = False) -> set[int]:
+        """Returns the ids that are now free."""
+        free = set(ids) - self._check_locks(model, ids, skip_locked)
+        for batch in batched(sorted(free)):
             self.vendor.delete(model, batch)
+        return free
 
     def locked(self, model: Model, keys: Collection[K]) -> set[K]:
         """Lock these rows without waiting. Returns those that another transaction has locked."""
@@ -112,13 +122,18 @@ class Sql:
             return set()
         return existing(set(keys) - existing(keys, "FOR UPDATE SKIP LOCKED"), "")
 
-    def _wait_for_locks(self, model: Model, ids: Collection[int]) -> None:
+    def _check_locks(self, model: Model, ids: Collection[int], skip_locked: bool) -> set[int]:
+        """Before a write, find all its locked rows at once. Returns them if they are to be skipped."""
+        if skip_locked:
+            return self.locked(model, ids)
         if self.lock_wait is not None:
             deadline = time.monotonic() + self.lock_wait
             while ids := self.locked(model, ids):
                 if time.monotonic() >= deadline:
-                    raise OperationalError(_("Another transaction has locked one of its rows."))
+                    tasks = f"SELECT task_id FROM {model._meta.db_table} WHERE {model._meta.pk.column}"
+                    raise Locked(set(self.column(f"{tasks} IN ({{ids}})", ids=ids)))
                 time.sleep(LOCK_POLL)
+        return set()
 
     def _texts(self, statement: str, ids: Iterable[int] | None) -> list[str]:
         text = self.vendor.translate(statement)
@@ -148,14 +163,12 @@ class SingleTripBatch(WriteBatch):
     Its statements are prepared, so it needs a session that no pooler shares.
     """
 
-    # A prepared plan is kept. One that was made while a table was small must not read all of it later.
-    INDEXED_PLANS = "SET LOCAL enable_seqscan = off"
-
     def __init__(self, sql: Sql, prepared: set[str]) -> None:
         super().__init__(sql)
         self._vendor = cast(PostgreSQL, sql.vendor)
         self._prepared = prepared
-        self._calls = [self.INDEXED_PLANS]
+        # A prepared plan is kept. One that was made while a table was small must not read all of it later.
+        self._calls = ["SET LOCAL enable_seqscan = off"]
         self._params: list[Any] = []
 
     def update_one(self, name: str, statement: str, params: Values) -> None:

@@ -163,10 +163,11 @@ class TaskStore:
     def set_aside(self) -> dict[int, SetAside]:
         return {row.pk: row for row in read(SetAside.objects.all())}
 
-    def replace_set_aside(self, task_ids: Collection[int], rows: Mapping[int, SetAside]) -> None:
-        """Make the stored rows of these tasks agree with `rows`."""
-        self.sql.delete(SetAside, task_ids)
-        SetAside.objects.bulk_create([rows[pk] for pk in task_ids if pk in rows], batch_size=500)
+    def replace_set_aside(self, task_ids: Collection[int], rows: Mapping[int, SetAside]) -> set[int]:
+        """Make the stored rows of these tasks agree with `rows`. Returns those that were not locked."""
+        free = self.sql.delete(SetAside, task_ids, skip_locked=True)
+        SetAside.objects.bulk_create([rows[pk] for pk in free if pk in rows], batch_size=500)
+        return free
 
 
 def _timing(row: Any) -> ScheduleSpec:

@@ -102,7 +102,7 @@ class Owner:
             self.runner.doubt()
         is_routine = only_claims and self.runner.is_routine and not (any(agenda) or quarantine.in_savepoints)
         try:
-            with self.session.transaction(pipelined=is_routine and self.session.can_pipeline) as batch:
+            with self.session.transaction(only_batch=is_routine, nowait=quarantine.in_savepoints) as batch:
                 yield (tick := Tick(self._store, batch, quarantine, agenda, now, is_routine))
                 if agenda.edits:
                     self.runner.stop_unwanted(tick)

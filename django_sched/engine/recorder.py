@@ -13,7 +13,7 @@ from django_sched.db.tasks import Move
 from django_sched.engine import policies
 from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Outcome
-from django_sched.models import AlertCandidate, Cursor, Run
+from django_sched.models import AlertCandidate
 from django_sched.models.command import notify
 from django_sched.rules.rows import Ending, RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
@@ -76,11 +76,6 @@ def apply(tick: Tick, decisions: Decisions) -> Decisions:
         return decisions
     if not tick.quarantine.in_savepoints:
         return _apply(tick, decisions)
-    runs = [*decisions.admitted, *decisions.fanned_out, *decisions.unsent, *decisions.noted]
-    runs += [ending.run for ending in decisions.endings + decisions.replaced]
-    cursors = [move.task.id for move in decisions.moves] + decisions.deleted
-    tick.quarantine.avoid_locked(Cursor, ((task_id, task_id) for task_id in cursors))
-    tick.quarantine.avoid_locked(Run, ((run.id, run.task.id) for run in runs if run.id))
     stored = tick.quarantine.write(
         decisions.task_ids(), lambda ids: _apply(tick, decisions.only({*ids})).task_ids(), int
     )
@@ -122,7 +117,6 @@ def fail_stored(tick: Tick, run_ids: Collection[int], reason: str, error: str) -
         tick.changed_runs += [run.id for run in runs]
 
     rows = [(run_id, row.task_id) for run_id, row in tick.store.runs.status(run_ids).items()]
-    tick.quarantine.avoid_locked(Run, rows)
     tick.quarantine.write(rows, fail, lambda row: row[1])
 
 

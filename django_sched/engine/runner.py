@@ -18,7 +18,6 @@ from django_sched.engine.run_queue import FreeWorkers
 from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.pool import Pool
-from django_sched.models import Run
 from django_sched.rules.rows import RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.text.durations import describe_duration
@@ -170,7 +169,6 @@ class Runner:
     def record(self, tick: Tick) -> None:
         if self._in_doubt:
             self._compare_with_rows(tick)
-        tick.quarantine.avoid_locked(Run, ((pk, each.run.task.id) for pk, each in self._unstored.items()))
         if not tick.is_routine:
             self._refuse_snoozes(tick)
             self._store_outcomes(tick, Stage.SNOOZED, recorder.snooze)
@@ -201,7 +199,6 @@ class Runner:
             if run.id in self._owned:
                 self._put_off(tick, run)
         runs = [run for run in runs if run.id not in self._owned]
-        tick.quarantine.avoid_locked(Run, ((run.id, run.task.id) for run in runs))
         tick.quarantine.write(runs, write, lambda run: run.task.id)
 
     def stop_unwanted(self, tick: Tick) -> None:
@@ -216,8 +213,6 @@ class Runner:
     def show_progress(self, tick: Tick) -> None:
         """Store the output and progress of the running jobs. What cannot be stored now is left out."""
         snapshots = [snapshot for pool in self._pools.values() for snapshot in pool.snapshots()]
-        locked = tick.store.sql.locked(Run, [snapshot.run_id for snapshot in snapshots])
-        snapshots = [snapshot for snapshot in snapshots if snapshot.run_id not in locked]
         show, succeeds = tick.store.runs.show, tick.quarantine.succeeds
         if snapshots and not succeeds(show, snapshots):
             for one in snapshots:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from django.db import Error as DatabaseError
 from django.db import transaction
-from django.utils.translation import gettext as _
 
 from django_sched.db import Stale, Store, WriteBatch
-from django_sched.db.sql import Model
+from django_sched.db.sql import Locked
 from django_sched.executors.messages import Outcome
 from django_sched.models import SetAside
 from django_sched.models.database import in_halves
@@ -143,17 +142,18 @@ class Quarantine:
     def save(self) -> None:
         """At the end of a leader's tick, store which tasks are set aside. What cannot be stored now waits."""
         self._unsaved |= self.retried.keys() - self.set_aside.keys()
-        if not (task_ids := self._unsaved - self._store.sql.locked(SetAside, self._unsaved)):
+        if not self._unsaved:
             return
-        names = self._store.tasks.names(task_ids)
+        names = self._store.tasks.names(self._unsaved)
         rows = {
             task_id: SetAside(task_id=task_id, cause=fault.cause, since=fault.since)
             for task_id in names
             if (fault := self.set_aside.get(task_id))
         }
-        if self.succeeds(self._store.tasks.replace_set_aside, task_ids, rows):
-            self._unsaved -= task_ids
-            self._news = {name: rows[pk].cause if pk in rows else "" for pk, name in names.items()}
+        saved = self._in_savepoint(self._store.tasks.replace_set_aside, self._unsaved, rows)
+        if not isinstance(saved, Exception):
+            self._unsaved -= saved
+            self._news = {names[pk]: rows[pk].cause if pk in rows else "" for pk in names.keys() & saved}
 
     def log(self) -> None:
         """After the commit, say what `save` has stored."""
@@ -200,14 +200,6 @@ class Quarantine:
             self._savepoints_until = time.monotonic() + SAVEPOINT_SECONDS
         return results
 
-    def avoid_locked(self, model: Model, task_by_row: Iterable[tuple[int, int]]) -> None:
-        """In savepoints, set aside the tasks whose rows are locked. This finds them all without waiting."""
-        if self.in_savepoints:
-            tasks = dict(task_by_row)
-            for row_id in self._store.sql.locked(model, tasks):
-                self.blame(tasks[row_id], _("Another transaction has locked one of its rows."))
-                self._savepoints_until = time.monotonic() + SAVEPOINT_SECONDS
-
     def succeeds(self, work: Callable[..., object], *args: Any) -> bool:
         """Try a write that nothing depends on."""
         return not isinstance(self._in_savepoint(work, *args), Exception)
@@ -246,8 +238,15 @@ class Quarantine:
             return [item for item in some if task_of(item) not in self.set_aside] if self.set_aside else some
 
         def attempt(some: list[T]) -> list[R] | Exception:
-            some = healthy(some)  # an earlier half may have set their task aside
-            return self._in_savepoint(lambda: [work(some)]) if some else []
+            if not (some := healthy(some)):  # an earlier half may have set their task aside
+                return []
+            result = self._in_savepoint(lambda: [work(some)])
+            # `Locked` names its tasks, so a thousand locked rows need no halving.
+            if isinstance(result, Locked) and (locked := result.task_ids.intersection(map(task_of, some))):
+                for task_id in locked:
+                    self.blame(task_id, str(result))
+                return attempt(some)
+            return result
 
         if not self.in_savepoints:
             items = healthy(items)

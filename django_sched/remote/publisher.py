@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from django.core.exceptions import ImproperlyConfigured
 
 from django_sched import conf
-from django_sched.db.sent import SentRuns
+from django_sched.db.runs import SentRuns
 from django_sched.db.sql import Sql
 from django_sched.models.database import utcnow
 from django_sched.remote import backends

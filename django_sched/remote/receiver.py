@@ -15,7 +15,7 @@ from django.db import OperationalError, connections
 
 from django_sched import conf, tracing
 from django_sched.db import Store
-from django_sched.db.sent import SentRuns
+from django_sched.db.runs import SentRuns
 from django_sched.db.session import Watchdog
 from django_sched.db.sql import instant
 from django_sched.engine.owner import Control, Owner, process_name

@@ -51,7 +51,7 @@ class TaskRow(NamedTuple):
 
     def at(self, position: ScheduleState) -> "TaskRow":
         """The same task with another position."""
-        return TaskRow(*self[:-1], position)  # several times faster than _replace()
+        return self._replace(position=position)
 
 
 class Phase(Enum):
