@@ -9,6 +9,7 @@ from django_sched.engine.tick import Event
 from django_sched.models import Run, Task, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
+from django_sched.rules.rows import NO_WAIT_REASON
 from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.rules.timing import READ_AHEAD
 from django_sched.services.reporting import report
@@ -38,7 +39,11 @@ def _cancel(ids: list[int], by: str, error: str) -> int:
     Run.objects.filter(pk__in=[run.pk for run in runs]).update(cancel_requested=True, cancelled_by=by)
     sentence = error or _("Cancelled before it started.")
     Run.objects.filter(pk__in=[run.pk for run in pending]).update(
-        state=State.FAILED, reason=Reason.CANCELLED, error=sentence, finished_at=now
+        state=State.FAILED,
+        reason=Reason.CANCELLED,
+        error=sentence,
+        finished_at=now,
+        **NO_WAIT_REASON._asdict(),
     )
     notify(runs=[run.pk for run in runs if run.due_at or run.scheduled_for <= now + READ_AHEAD])
     _report_on_commit(pending, sentence)

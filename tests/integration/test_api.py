@@ -261,3 +261,17 @@ def test_a_list_of_names_is_read_in_one_query(django_assert_max_num_queries):
     names = [add(f"task {number}").name for number in range(30)]
     with django_assert_max_num_queries(15, connection=connections[Task.objects.db]):
         assert api.remove_all(names) == 30
+
+
+def test_a_cancelled_run_no_longer_says_what_it_waited_for(world):
+    task = world.add("a", overlap="queue")
+    api.run_now(task)
+    waiting = api.run_now(task)
+    world.advance("5s")
+    world.settle(beat=True)
+    waiting.refresh_from_db()
+    assert waiting.waiting_for == "turn"
+
+    run = api.cancel(waiting)
+
+    assert (run.waiting_for, run.cause_task_id, run.cause_run_id) == ("", None, None)
