@@ -10,6 +10,7 @@ from typing import Any
 from django.apps.registry import Apps
 from django.db import migrations
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.models import Max
 
 
 def fill_intervals(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
@@ -28,6 +29,13 @@ def fill_intervals(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
             runs.bulk_update(
                 [run for run in attempts if run.interval_start], ["interval_start"], batch_size=200
             )
+    # A completed run whose interval is still unknown may have covered any time before it that has no run.
+    periods = apps.get_model("django_sched", "PrunedPeriod")._base_manager.using(
+        schema_editor.connection.alias
+    )
+    unknown = runs.filter(key="", is_manual=False, state="completed", interval_start=None).values_list("task")
+    for task_id, latest in list(unknown.annotate(Max("scheduled_for"))):
+        periods.filter(task=task_id, end__lt=latest).update(end=latest)
 
 
 def _followers(apps: Apps, alias: str) -> defaultdict[int, list[int]]:

@@ -214,6 +214,7 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
         kept[task_id].add(at)
     dependents = unfinished.filter(task__dependencies__prerequisite__in=task_ids)
     used = {pk for ids in dependents.values_list("used", flat=True) for pk in ids or ()}
+    used |= _successes_before_gaps([pk for pk, _task_id, _at in candidates])
     for pk, task_id, at in candidates:
         if pk in used:  # with its other attempts: alone, a failed one would pass for the last
             kept[task_id].add(at)
@@ -229,6 +230,15 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
         for pk, task_id, at in candidates
         if at not in kept[task_id] and not any(first <= at <= last for first, last in spans[task_id])
     ]
+
+
+def _successes_before_gaps(run_ids: list[int]) -> set[int]:
+    """Those of these runs that are the `last_success` of a later run, which could yet be retried."""
+    plain = Run.objects.occurrences().without_own_arguments()
+    later = plain.filter(task=OuterRef("task"), scheduled_for__gt=OuterRef("scheduled_for"))
+    following = Subquery(later.order_by("scheduled_for", "-attempt").values("state")[:1])
+    states = plain.completed().filter(pk__in=run_ids).values_list("pk", following)
+    return {pk for pk, state in states if state not in (None, State.COMPLETED)}
 
 
 def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:

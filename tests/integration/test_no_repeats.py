@@ -124,6 +124,33 @@ def test_a_failure_under_the_old_schedule_is_what_a_backfill_mends(world, charge
     assert (made([run]), run.attempt, run.interval_start.day) == (["charge 03 02"], 2, 2)
 
 
+def test_an_old_join_whose_intervals_are_unknown_is_not_repeated(world, charge):
+    world.instant["rates"] = ""
+    world.add("report", "@after", after=[charge, world.add("rates", "0 3 * * *")])
+    world.advance("5d")
+    Run.objects.update(interval_start=None)
+    upgrade("remember_pruned_history", "assume_pruned")
+    upgrade("fill_intervals", "fill_intervals")
+    world.add("rates", "0 6 * * *")
+    world.settle()
+
+    plan = api.backfill("report", "2030-01-02", "2030-01-04")
+
+    assert (plan, len(plan.pruned)) == ([], 3)
+
+
+def test_the_success_before_a_failure_stays_as_long_as_the_failure(world, charge):
+    world.instant["charge"] = lambda job: "error" if job.scheduled_for.day in (3, 4) else ""
+    world.advance("6d")
+
+    for _ in range(2):
+        prune(START + 33 * DAY)
+        assert made(world.runs("charge")) == ["charge 02 02", "charge 04 02", "charge 05 02", "charge 06 02"]
+    for _ in range(2):
+        prune(START + 34 * DAY)
+    assert made(world.runs("charge")) == ["charge 05 02", "charge 06 02"]
+
+
 def test_a_completed_run_is_retried_only_as_a_rerun(world, charge):
     world.advance("1d")
     [run] = world.runs("charge")

@@ -10,6 +10,7 @@ import pytest
 from django_sched import limits
 from django_sched.executors.text import Output, result_json
 from django_sched.models import Run, Task
+from django_sched.text.results import ResultNotStored
 
 
 def nested(depth):
@@ -54,9 +55,8 @@ def test_results_are_kept(value, expected):
     ids=["set", "nan", "digits", "long", "long and invalid", "deep"],
 )
 def test_other_results_leave_a_note(value, why):
-    note = stored(value)
-    assert note.startswith("[result not stored: ")
-    assert why in note
+    with pytest.raises(ResultNotStored, match=why):
+        stored(value)
 
 
 @pytest.mark.parametrize("piece", [b"x", "€".encode(), b"\xff", b"\0"])
