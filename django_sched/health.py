@@ -96,7 +96,7 @@ def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
 
 
 def _hold(health: Health) -> Iterator[str]:
-    for hold in Hold.objects.order_by("pk"):
+    for hold in Hold.objects.all():
         health.hold = health.hold or hold.as_dict()
         yield hold.describe()
 

@@ -14,7 +14,7 @@ from django_sched.models.fields import InstantField
 from django_sched.models.locks import Lease
 
 
-class Release(models.Model):
+class CodeVersion(models.Model):
     """One version of all the declarations. The ids tell in which order the versions first appeared."""
 
     digest = models.CharField(max_length=64, unique=True)
@@ -23,9 +23,10 @@ class Release(models.Model):
     # The tasks were last brought into line with this one.
     stored = models.BooleanField(default=False)
 
-    objects = PrimaryQuerySet["Release"].as_manager()
+    objects = PrimaryQuerySet["CodeVersion"].as_manager()
 
     class Meta:
+        db_table = "django_sched_release"
         base_manager_name = "objects"
         default_permissions = ()
 
@@ -63,8 +64,14 @@ class Node(models.Model):
     problem = models.TextField(_("problem"), blank=True, db_default="", default="")  # why no worker starts
     # By run id, the limited group of each job that it runs. A job outlasts the row of a deleted task's run.
     groups = models.JSONField(null=True, editable=False)
-    release = models.ForeignKey(
-        Release, models.DO_NOTHING, null=True, editable=False, related_name="+", db_constraint=False
+    code_version = models.ForeignKey(
+        CodeVersion,
+        models.DO_NOTHING,
+        null=True,
+        editable=False,
+        related_name="+",
+        db_constraint=False,
+        db_column="release_id",
     )
 
     objects = NodeQuerySet.as_manager()
@@ -114,6 +121,7 @@ class Hold(models.Model):
 
     class Meta:
         default_permissions = ()
+        ordering = ["pk"]
         permissions = [("hold_scheduler", "Can hold and release the scheduler")]
 
     def __str__(self) -> str:

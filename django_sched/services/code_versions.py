@@ -1,6 +1,6 @@
 """Which version of the code is in charge while several run side by side.
 
-The newest release that has a live scheduler is: its declarations are stored, and only its schedulers may
+The newest version that has a live scheduler is: its declarations are stored, and only its schedulers may
 lead, because the others may lack its functions. When it has gone, the newest of the rest takes over, which
 is how a rollback takes effect.
 """
@@ -15,7 +15,7 @@ from django.db import Error as DatabaseError
 
 from django_sched import conf
 from django_sched.declarations import Found, Locked, find, store
-from django_sched.models import Node, Release, locks
+from django_sched.models import CodeVersion, Node, locks
 from django_sched.models.database import writing
 from django_sched.services.base import Service
 from django_sched.services.copies import CHECK_EVERY, HoldWatcher
@@ -27,7 +27,7 @@ EAGER_POLL = 0.05
 
 
 class Peer(NamedTuple):
-    release: int | None
+    version: int | None
     sound: bool | None
     stored: bool | None
     silence: float
@@ -36,17 +36,17 @@ class Peer(NamedTuple):
     @property
     def rank(self) -> tuple[bool, int]:
         """One machine that cannot import a module must not take charge of those that can."""
-        return bool(self.sound), self.release or 0
+        return bool(self.sound), self.version or 0
 
 
-class ReleaseCoordinator(Service):
+class VersionCoordinator(Service):
     """Stores this scheduler's declarations when it is their turn, and tells `permit` whether it may lead."""
 
     failure = "Declared tasks cannot be stored yet, and will be tried again."
     stop_timeout = 1.0
 
     def __init__(self, node: str, permit: Callable[[bool], None]) -> None:
-        super().__init__("releases")
+        super().__init__("code versions")
         self._node, self._permit = node, permit
         self._lease = conf.get().lease.total_seconds()
         self._poll = min(POLL, self._lease / 4)
@@ -92,25 +92,25 @@ class ReleaseCoordinator(Service):
         """Whether this scheduler may lead, or None if it is too soon to say."""
         if not (me := peers.get(self._node)):
             return None
-        if not (self._found and me.release):
+        if not (self._found and me.version):
             self._register()
             return self._decide(_peers())
         if self._is_superseded(me, peers):
             return False
         if not me.stored:
             # Older code stands aside first, or it would start new tasks whose functions it lacks.
-            others = [peer for peer in peers.values() if peer.release != me.release]
+            others = [peer for peer in peers.values() if peer.version != me.version]
             if any(peer.leads or time.monotonic() < self._known_to_all_at for peer in others):
                 return None
-        # Also if this release is already stored: a task may have been deleted since, or a name freed.
+        # Also if this version is already stored: a task may have been deleted since, or a name freed.
         if not (me.stored and self._has_stored):
             with writing():
                 locks.acquire("release")
                 if self._is_superseded(me, _peers()):
                     return False
                 problems = store(self._found)
-                Release.objects.filter(stored=True).update(stored=False)
-                Release.objects.filter(pk=me.release).update(stored=True)
+                CodeVersion.objects.filter(stored=True).update(stored=False)
+                CodeVersion.objects.filter(pk=me.version).update(stored=True)
             self._note(problems)
         return True
 
@@ -120,10 +120,10 @@ class ReleaseCoordinator(Service):
             self._found = find()
             for problem in self._found.problems:
                 logger.error("Declared tasks are left as they are: %s", problem)
-        release, _new = Release.objects.get_or_create(
+        version, _new = CodeVersion.objects.get_or_create(
             digest=self._found.digest, defaults={"sound": not self._found.problems}
         )
-        Node.objects.filter(pk=self._node).update(release=release)
+        Node.objects.filter(pk=self._node).update(code_version=version)
         self._known_to_all_at = time.monotonic() + 1.5 * self._poll
 
     def _is_superseded(self, me: Peer, peers: dict[str, Peer]) -> bool:
@@ -153,6 +153,6 @@ class ReleaseCoordinator(Service):
 
 
 def _peers() -> dict[str, Peer]:
-    columns = ["pk", "release", "release__sound", "release__stored", "silence", "leads"]
+    columns = ["pk", "code_version", "code_version__sound", "code_version__stored", "silence", "leads"]
     nodes = Node.objects.alive().filter(remote=False, stopping=False)
     return {row[0]: Peer(*row[1:]) for row in nodes.values_list(*columns)}

@@ -110,4 +110,4 @@ class HoldWatcher:
 
 
 def _descriptions() -> list[str]:
-    return [hold.describe() for hold in Hold.objects.order_by("pk")]
+    return [hold.describe() for hold in Hold.objects.all()]

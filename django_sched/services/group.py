@@ -5,7 +5,7 @@ from collections.abc import Callable
 from django_sched.engine.tick import Event
 from django_sched.services.alerts import AlertService
 from django_sched.services.base import stop
-from django_sched.services.code_versions import ReleaseCoordinator
+from django_sched.services.code_versions import VersionCoordinator
 from django_sched.services.pruning import Pruner
 from django_sched.services.reporting import Reporter
 
@@ -17,17 +17,17 @@ class Services:
         self._reporter = Reporter()
         self._alerts = AlertService()
         self._pruner = Pruner()
-        self._releases = ReleaseCoordinator(node, permit)
+        self._versions = VersionCoordinator(node, permit)
         self._status = (False, False)
 
     def start(self) -> None:
         self._reporter.start()
-        for service in (self._alerts, self._pruner, self._releases):
+        for service in (self._alerts, self._pruner, self._versions):
             service.start()
 
     @property
     def is_sound(self) -> bool:
-        return self._releases.is_sound
+        return self._versions.is_sound
 
     def committed(self, events: list[Event], *, leading: bool, held: bool) -> None:
         """Call after each turn's commit. Only a leader knows whether scheduling is `held`."""
@@ -38,16 +38,16 @@ class Services:
             if leading:  # take up what the last leader left, or what has waited for the release
                 self._alerts.check_all()
                 self._pruner.wake()
-                self._releases.wake()
+                self._versions.wake()
 
     def database_failed(self) -> None:
         """Call when the loop has lost the database. Another one may answer in its place."""
-        self._releases.check_for_copy()
+        self._versions.check_for_copy()
 
     def peer_seen(self) -> None:
-        """Call when another scheduler is alive. One that is alone does not poll for releases."""
-        self._releases.wake()
+        """Call when another scheduler is alive. One that is alone does not poll for newer code."""
+        self._versions.wake()
 
     def stop(self) -> None:
-        stop(self._alerts, self._pruner, self._releases)
+        stop(self._alerts, self._pruner, self._versions)
         self._reporter.stop()
