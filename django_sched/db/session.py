@@ -18,9 +18,9 @@ from django_sched import conf
 from django_sched.db import Store
 from django_sched.db.sql import SingleTripBatch, WriteBatch
 from django_sched.models.database import alias, writing
+from django_sched.runtime.waker import Waker
 from django_sched.vendors import vendor_of
 from django_sched.vendors.base import LOCK_WAIT
-from django_sched.waker import Waker
 
 logger = logging.getLogger("django_sched")
 

@@ -21,7 +21,7 @@ from django_sched.engine.runner import Runner
 from django_sched.engine.tick import Agenda, Quarantine, Tick
 from django_sched.executors.pool import Pool
 from django_sched.models.database import utcnow
-from django_sched.waker import Waker
+from django_sched.runtime.waker import Waker
 
 logger = logging.getLogger("django_sched")
 

@@ -28,7 +28,7 @@ from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.pool import BootError
 from django_sched.executors.text import error_text
 from django_sched.rules.states import Reason
-from django_sched.waker import Waker
+from django_sched.runtime.waker import Waker
 
 logger = logging.getLogger("django_sched")
 
