@@ -1,7 +1,6 @@
 """Starting runs by hand. In every call, `by` is the name shown as who did it."""
 
 from collections.abc import Iterable, Mapping
-from graphlib import TopologicalSorter
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -15,6 +14,7 @@ from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.fields import StorageCheck
 from django_sched.models.validation import checked_kwargs
+from django_sched.rules import graph
 from django_sched.rules.states import Trigger
 from django_sched.rules.timing import INSTANT
 
@@ -42,10 +42,9 @@ def run_many(tasks: Iterable[TaskRef], *, ignore_prerequisites: bool = False, by
     with writing():
         chosen = {task.pk: task for task in get_tasks(tasks)}
         # The scheduler must see a dependent's run before it would make one to follow the prerequisite's.
-        order = TopologicalSorter[int](dict.fromkeys(chosen, ()))
-        for dependent, prerequisite in dependency.downstream(chosen):
-            order.add(prerequisite, dependent)
-        dependents_first = [chosen[pk] for pk in order.static_order() if pk in chosen]
+        dependents = graph.of((prerequisite, task) for task, prerequisite in dependency.downstream(chosen))
+        order = dict.fromkeys([*graph.in_order(dict.fromkeys(chosen, ()) | dependents), *chosen])
+        dependents_first = [chosen[pk] for pk in order if pk in chosen]
         return _start(dependents_first, ignore_prerequisites=ignore_prerequisites, requested_by=by)[::-1]
 
 
