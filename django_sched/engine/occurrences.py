@@ -33,6 +33,7 @@ class Occurrences:
         self.decisions = Decisions()
         self._unstored = defaultdict[int, list[RunRow]](list)
         """The runs of each task that this step has let in."""
+        self._prepared: set[int] = set()
         self._followed: set[tuple[int, datetime, str]] = set()
         self._newest: dict[int, RunSummary] = {}
         self._reached: dict[int, datetime] = {}
@@ -56,13 +57,14 @@ class Occurrences:
 
     def prepare(self, tasks: Iterable[TaskRow]) -> None:
         """Read what is needed to make these tasks' runs, and their followers."""
-        tasks = list(tasks)
+        tasks = [task for task in tasks if task.id not in self._prepared]
+        self._prepared.update(task.id for task in tasks)
         linked = {task.id: task for task in tasks if task.has_dependents or task.has_prerequisites}
         self.pipelines.tasks |= linked
         if followers := self.pipelines.load_followers(pk for pk in linked if linked[pk].has_dependents):
             self.quarantine.read(followers, self.pipelines.load_prerequisites)
         # Since an edit, a backfill may have gone further than the cursor knows.
-        if unsure := followers | {task.id for task in tasks if _is_first_since_edit(task, self.now)}:
+        if unsure := followers | {task.id for task in tasks if _is_first_since_edit(task)}:
             runs = self.pipelines.store.runs
             for run in self.quarantine.read(
                 unsure, lambda ids: runs.latest(ids, self.now, SCHEDULED_RUN).values()
@@ -94,11 +96,10 @@ class Occurrences:
             )
         self.decisions.new.append(run := RunRow(task, skipped.first, skipped=skipped))
         self.decisions.endings.append(Ending(run, State.SKIPPED, skipped.reason, error % skipped.size))
+        self.prepare([task])
         run.interval_start = self._interval_start(task, skipped.first)
         self._reached[task.id] = skipped.last
-        if task.has_dependents:
-            self.prepare([task])
-            self._pass_over(task, skipped.first, skipped.last)
+        self._pass_over(task, skipped.first, skipped.last)
 
     def expect(self, stored: Iterable[RunRow]) -> None:
         """Make no follower twice of these runs, which a person started together with their prerequisites."""
@@ -298,9 +299,8 @@ def _summary(run: RunRow) -> RunSummary:
     return RunSummary(*identity, run.state, is_manual=run.is_manual, has_own_kwargs=bool(run.own_kwargs))
 
 
-def _is_first_since_edit(task: TaskRow, now: datetime) -> bool:
-    """Whether the task is due, and has had no occurrence since it was made or its timing was changed."""
-    position = task.position
-    if not (position and position.fires_at and position.fires_at <= now):
+def _is_first_since_edit(task: TaskRow) -> bool:
+    """Whether the task's coming occurrence is its first since it was made, or its timing was changed."""
+    if not (task.position and task.position.next_at):
         return False
-    return not position.last_at or position.last_at <= task.timing.restarted_at
+    return not task.position.last_at or task.position.last_at <= task.position.timing.restarted_at

@@ -116,6 +116,19 @@ def test_the_first_run_after_a_backfill_and_an_edit_starts_where_the_backfill_en
     assert intervals(world, "task") == [(0, 1), (1, 2), (2, 24)]
 
 
+def test_a_paused_first_occurrence_also_starts_where_the_backfill_ended(world):
+    world.advance("2h30m")
+    api.backfill(add(world, "task", "@hourly"), START + HOUR, world.now)
+    world.settle()
+    add(world, "task", "@daily", enabled=False)
+    world.advance("1d")
+    api.resume("task")
+    world.settle()
+    api.retry(world.runs("task")[-1])
+    world.settle()
+    assert intervals(world, "task") == [(0, 1), (1, 2), (2, 24)]
+
+
 def test_runs_from_before_intervals_were_stored_get_theirs_from_the_migrations(world, night):
     world.advance("3d")
     api.run_now("root")
