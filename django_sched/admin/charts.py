@@ -11,8 +11,8 @@ from unicodedata import east_asian_width
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
-from django_sched.admin import history, pairs
-from django_sched.admin.pipeline import Pipeline
+from django_sched.admin import history
+from django_sched.admin.graph import Pipeline, occurrence
 from django_sched.admin.status import statuses
 from django_sched.models import Run, Task
 from django_sched.models import database as unreadable
@@ -63,7 +63,7 @@ def task_graph(task: Task, links: Links) -> dict[str, Any] | None:
 def occurrence_graph(run: Run, links: Links) -> dict[str, Any] | None:
     if not (pipeline := Pipeline.of(run.task_id)):
         return None
-    runs = pairs.occurrence(run, pipeline)
+    runs = occurrence(run, pipeline)
 
     def style(pk: int) -> NodeStyle:
         if not (own := runs.get(pk)):
@@ -83,7 +83,9 @@ def occurrence_graph(run: Run, links: Links) -> dict[str, Any] | None:
 def _graph(
     pipeline: Pipeline, names: dict[int, str], style: Callable[[int], NodeStyle]
 ) -> dict[str, Any] | None:
-    edges = {edge[:2]: edge for edge in pipeline.edges if names.keys() >= {*edge[:2]}}
+    edges = {
+        (edge.prerequisite_id, edge.task_id): edge for edge in pipeline.edges if names.keys() >= {*edge[:2]}
+    }
     if not edges:
         return None
     plan = arrange(sorted(names, key=names.__getitem__), edges)
@@ -97,7 +99,7 @@ def _graph(
             "y": y,
             "is_focus": pk == pipeline.focus,
             "cut": pipeline.cut[pk],
-            "fans_out": any(edge.for_each for edge in edges.values() if edge.task == pk),
+            "fans_out": any(edge.for_each for edge in edges.values() if edge.task_id == pk),
         }
         for pk, (x, y) in sorted(plan.corners.items(), key=lambda item: item[1])
     ]

@@ -13,16 +13,15 @@ from django.http import QueryDict
 from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
-from django_sched.admin import history, pairs, pipeline
+from django_sched.admin import graph, history
 from django_sched.admin.status import action_problem, coming
-from django_sched.db.pipelines import Pipelines
-from django_sched.engine.prerequisites import wait_limit
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
 from django_sched.models.forecast import forecast
 from django_sched.rules import timelines, timing
+from django_sched.rules.prerequisites import wait_limit
 from django_sched.rules.states import Needs
 from django_sched.templatetags.display import exact, local, relative
 from django_sched.text.durations import describe_duration, parse_duration
@@ -89,12 +88,13 @@ def preview(task: Task, edges: Edges) -> dict[str, Any]:
     position = moved[draft.pk][0] if draft.pk in moved else positions[draft.pk]
     times, pairings = list(islice(coming(position, now), TIMES)), []
     if others:
-        engine = pairs.load([other.pk for other in others], pipeline.all_edges())
+        engine = graph.resolver(ids := [other.pk for other in others], graph.all_edges())
         if schedule.kind == "after":
-            times = _follower_times(draft, others, engine, now)
-        usual = history.usual_durations([other.pk for other in others])
+            times = engine.graph.coming_after(ids, draft.timing, TIMES)
+        theirs = engine.histories(ids, now, now)
+        usual = history.usual_durations(ids)
         pairings = [
-            _pairing(other, edges[other.pk], engine.timeline(other.pk), times, usual.get(other.pk), schedule)
+            _pairing(other, edges[other.pk], theirs.get(other.pk), times, usual.get(other.pk), schedule)
             for other in others
         ]
     note = ""
@@ -111,19 +111,6 @@ def preview(task: Task, edges: Edges) -> dict[str, Any]:
         for at in times
     ]
     return {"schedule": schedule, "times": rows, "note": note, "pairings": pairings}
-
-
-def _follower_times(draft: Task, others: list[Task], engine: Pipelines, now: datetime) -> list[datetime]:
-    """The coming occurrences of an `@after` task, if the tasks that it follows are going to run."""
-    ids = [other.pk for other in others]
-    ids = [pk for pk in ids if pk not in engine.tasks or not engine.tasks[pk].runs_once] or ids
-    inputs, left = [engine.timeline(pk) for pk in ids], pairs.runs_left(engine, TIMES)
-    if not all(inputs):
-        return []
-    timeline = timelines.limited(
-        timelines.of_follower(filter(None, inputs)), draft.timing.starts_at, draft.timing.ends_at
-    )
-    return list(islice(timeline.between(now, now + limits.DURATION), min(left[pk] for pk in ids)))
 
 
 def _pairing(

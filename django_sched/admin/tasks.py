@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy, ngettext
 from django.views.decorators.http import require_safe
 
 from django_sched import api, declarations, limits
-from django_sched.admin import arguments, charts, explain, history, pipeline, preview, task_list, timeline
+from django_sched.admin import arguments, charts, explain, graph, history, preview, task_list, timeline
 from django_sched.admin.arguments import mask_arguments
 from django_sched.admin.base import (
     ConcurrentEdit,
@@ -219,9 +219,7 @@ class TaskAdmin(EditableAdmin):
         task, edges = preview.task_from_form(stored, request.GET)
         plan = preview.preview(task, edges if self.has_view_permission(request) else {})
         impact = (
-            pipeline.impact_of_pausing([stored.pk])
-            if stored and stored.enabled and not task.enabled
-            else None
+            graph.impact_of_pausing([stored.pk]) if stored and stored.enabled and not task.enabled else None
         )
         return self.render(request, "preview", preview=plan, impact=impact)
 
@@ -318,7 +316,7 @@ class TaskAdmin(EditableAdmin):
         if not (tasks := list(queryset.filter(enabled=True).only("name"))):
             self.message_warning(request, _("Nothing has changed: all that you chose was already paused."))
             return None
-        impact = None if is_confirmed(request) else pipeline.impact_of_pausing([task.pk for task in tasks])
+        impact = None if is_confirmed(request) else graph.impact_of_pausing([task.pk for task in tasks])
         if impact or selects_unseen_rows(request) or request.method != "POST":
             title = ngettext("Pause %d task?", "Pause %d tasks?", len(tasks)) % len(tasks)
             button = _("Pause anyway") if impact else _("Pause")
@@ -359,7 +357,7 @@ class TaskAdmin(EditableAdmin):
         self.warn_of(
             request,
             _("It cannot run while these prerequisites are paused: {}."),
-            pipeline.paused_prerequisites(task_ids),
+            graph.paused_prerequisites(task_ids),
         )
         self.warn_of(
             request, _("These have no fire time to come, so they will not run: {}."), finished(task_ids)
@@ -487,7 +485,7 @@ class TaskAdmin(EditableAdmin):
         if task.enabled:
             self.warn_if_unable_to_run(request, [task.pk])
         elif change and "enabled" in form.changed_data:
-            impact = pipeline.impact_of_pausing([task.pk])
+            impact = graph.impact_of_pausing([task.pk])
             self.warn_of(request, _("While it is paused, these fail: {}."), impact.failing)
             self.warn_of(request, _("While it is paused, these do not run: {}."), impact.idle)
 
@@ -533,7 +531,7 @@ class TaskAdmin(EditableAdmin):
         tasks = list(queryset.only("name").order_by("name"))
         require(all(self.has_delete_permission(request, task) for task in tasks))
         ids = {task.pk for task in tasks}
-        needed_by = pipeline.dependents(ids)
+        needed_by = graph.dependents(ids)
         if is_confirmed(request) and not needed_by:
             try:
                 with writing():

@@ -18,8 +18,9 @@ from django.utils.formats import date_format
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
-from django_sched.admin import history, pairs, pipeline, status
+from django_sched.admin import history, status
 from django_sched.admin.charts import percent
+from django_sched.admin.graph import all_edges, followers, resolver
 from django_sched.engine import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
@@ -260,20 +261,17 @@ def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list
 
 def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: datetime, end: datetime) -> None:
     """An `@after` task with one prerequisite has that one's times. The engine is asked about the others."""
-    followers, edges = pipeline.followers(enabled), pipeline.all_edges()
-    needs = defaultdict(list)
-    for edge in edges:
-        if edge.task in followers:
-            needs[edge.task].append(edge.prerequisite)
+    following, edges = followers(enabled), all_edges()
+    needs = graph.of(edge[:2] for edge in edges if edge.task_id in following)
     limited = enabled.filter(Q(once=True) | Q(starts_at__isnull=False) | Q(ends_at__isnull=False))
     special = needs.keys() & set(limited.values_list("pk", flat=True)) | {pk for pk in needs if needs[pk][1:]}
-    engine = pairs.load(special, edges)
+    engine = resolver(special, edges).graph
 
     @cache
     def between(timeline: Timeline | None, most: int) -> Times:
         return list(islice(timeline.between(now, end - INSTANT), most)) if timeline else []
 
-    left = pairs.runs_left(engine, MOST_JOINED)
+    left = engine.runs_left(MOST_JOINED)
     for pk in graph.in_order(needs):
         if pk in special:
             times[pk] = between(engine.timeline(pk), left[pk])

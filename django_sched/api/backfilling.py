@@ -12,7 +12,7 @@ from django_sched.api import plans
 from django_sched.api.plans import Occurrence, Plan, PlanBuilder
 from django_sched.api.runs import check_by
 from django_sched.db import Store
-from django_sched.db.pipelines import Pipelines
+from django_sched.db.dependencies import DependencyResolver
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task
 from django_sched.models import Run, Task
@@ -43,7 +43,7 @@ def backfill(
         if not task.enabled:
             raise ValidationError(_("%s is paused. Resume it to backfill.") % task.name)
         builder = PlanBuilder(is_backfill=True, upstream=upstream, rerun=rerun, by=by)
-        if times := _times(builder.pipelines, task, start, end):
+        if times := _times(builder.resolver, task, start, end):
             builder.add_times(task.pk, times)
             if downstream:
                 builder.add_downstream(task.pk)
@@ -56,13 +56,13 @@ def backfill(
 
 def backfill_times(task: TaskRef, start: date | str, end: date | str) -> list[datetime]:
     """The task's fire times from `start` to `end`, both included, up to now. Its zone is the default."""
-    return _times(Pipelines(Store(), utcnow()), get_task(task), start, end)
+    return _times(DependencyResolver(Store(), utcnow()), get_task(task), start, end)
 
 
-def _times(pipelines: Pipelines, task: Task, start: date | str, end: date | str) -> list[datetime]:
+def _times(resolver: DependencyResolver, task: Task, start: date | str, end: date | str) -> list[datetime]:
     schedule = task.timing.parse()
-    pipelines.load_prerequisites([task.pk])
-    if not (timeline := pipelines.timeline(task.pk)):
+    resolver.load_prerequisites([task.pk])
+    if not (timeline := resolver.graph.timeline(task.pk)):
         text = _("%s follows a task without fire times, so it has none to backfill.")
         raise ValidationError(
             (text if schedule.kind == "after" else _("%s has no fire times to backfill.")) % task.name
@@ -71,8 +71,8 @@ def _times(pipelines: Pipelines, task: Task, start: date | str, end: date | str)
     start, end = moment(start, zone).astimezone(UTC), moment(end, zone, day_at=time.max).astimezone(UTC)
     if end < start:
         raise ValidationError(_("The end is before the start."))
-    start, end = start - INSTANT, min(end, pipelines.now)
-    history = pipelines.history(task.pk, start, end) or timeline
+    start, end = start - INSTANT, min(end, resolver.graph.now)
+    history = resolver.histories([task.pk], start, end)[task.pk]
     times = list(islice(history.between(start, end), limits.BACKFILL + 1))
     if len(times) > limits.BACKFILL:
         raise plans.too_many()

@@ -2,10 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from datetime import datetime
 from functools import cache
-from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,15 +14,16 @@ from django.utils.translation import ngettext
 
 from django_sched import limits
 from django_sched.db import Store
-from django_sched.db.pipelines import NEVER_RAN, Input, Pipelines
-from django_sched.engine import prerequisites
-from django_sched.models import PrunedPeriod, Run, graph
+from django_sched.db.dependencies import DependencyResolver
+from django_sched.models import PrunedPeriod, Run, dependency
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
-from django_sched.rules.history import RunSummary
-from django_sched.rules.rows import Ending, RunRow, TaskRow
+from django_sched.rules import graph, prerequisites
+from django_sched.rules.pairing import Input
+from django_sched.rules.rows import Ending, RunRow, RunSummary, TaskRow
 from django_sched.rules.states import (
     CAUSED_BY_PREREQUISITE,
+    NEVER_RAN,
     Needs,
     OnFailure,
     Reason,
@@ -120,7 +119,8 @@ class PlanBuilder:
     def __init__(self, *, is_backfill: bool, upstream: bool, rerun: bool, by: str) -> None:
         self.is_backfill, self.upstream, self.rerun, self.by = is_backfill, upstream, rerun, by
         self.now = utcnow()
-        self.pipelines = Pipelines(Store(), self.now)
+        self.resolver = DependencyResolver(Store(), self.now)
+        self.graph = self.resolver.graph
         self._runs: dict[Occurrence, Run] = {}
         self._last: dict[Occurrence, Run] = {}
         """The last stored attempts that have been read."""
@@ -147,7 +147,7 @@ class PlanBuilder:
 
     def add_attempt(self, last: Run) -> Run:
         """Add the attempt that follows this one."""
-        self.pipelines.load_prerequisites([last.task_id])
+        self.resolver.load_prerequisites([last.task_id])
         self._last[occurrence := Occurrence.of(last)] = last
         self._reached[last.task_id].add(occurrence)
         run = self._add(occurrence, rerun=self.rerun)
@@ -157,22 +157,17 @@ class PlanBuilder:
 
     def add_downstream(self, task_id: int) -> None:
         """Add the runs of this task's dependents, however far, that belong with its runs."""
-        order, edges, planned = TopologicalSorter[int](), graph.downstream([task_id]), {task_id}
+        edges, planned = dependency.downstream([task_id]), {task_id}
         if self.is_backfill and self.upstream and self.rerun:
             # The other paths from the repeated inputs to those dependents, or they would mix new with old.
-            wanted = {pk for edge in graph.upstream({edge[0] for edge in edges}) for pk in edge}
+            wanted = {pk for edge in dependency.upstream({edge[0] for edge in edges}) for pk in edge}
             for occurrence in self._runs:
                 planned.add(occurrence.task_id)
                 self._reached[occurrence.task_id].add(occurrence)
-            edges = [edge for edge in graph.downstream(planned) if edge[0] in wanted]
-        for dependent, prerequisite in edges:
-            order.add(dependent, prerequisite)
-        self.pipelines.load_prerequisites(dependent for dependent, _prerequisite in edges)
-        with suppress(CycleError):  # written with raw SQL; the tasks outside it are still gone through
-            order.prepare()
-        while level := order.get_ready():
-            self._add_dependents([pk for pk in level if pk not in planned and pk in self.pipelines.tasks])
-            order.done(*level)
+            edges = [edge for edge in dependency.downstream(planned) if edge[0] in wanted]
+        self.resolver.load_prerequisites(needs := graph.of(edges))
+        for level in graph.levels(needs):
+            self._add_dependents([pk for pk in level if pk not in planned and pk in self.graph.tasks])
 
     def plan(self) -> Plan:
         plan = Plan()
@@ -186,7 +181,7 @@ class PlanBuilder:
     def _add_dependents(self, task_ids: list[int]) -> None:
         candidates = [each for each in self._candidates(task_ids) if self._may_concern(each)]
         for occurrence, inputs in zip(candidates, self._inputs(candidates), strict=True):
-            task = self.pipelines.tasks[occurrence.task_id]
+            task = self.graph.tasks[occurrence.task_id]
             causes = [
                 cause
                 for each in inputs
@@ -203,7 +198,7 @@ class PlanBuilder:
                 self._note_left_alone(occurrence)
 
     def _add_dependent(self, occurrence: Occurrence, inputs: list[Input]) -> None:
-        if not (task := self.pipelines.tasks[occurrence.task_id]).timing.enabled:
+        if not (task := self.graph.tasks[occurrence.task_id]).timing.enabled:
             self._paused.add(task.name)
             return
         if self._may_have_run(occurrence):
@@ -216,7 +211,7 @@ class PlanBuilder:
 
     def _note_left_alone(self, occurrence: Occurrence) -> None:
         """Say why a dependent does not follow its repeated input, where one would expect it to."""
-        task, last = self.pipelines.tasks[occurrence.task_id], self._last.get(occurrence)
+        task, last = self.graph.tasks[occurrence.task_id], self._last.get(occurrence)
         if self.rerun and last and not last.has_ended and last.waiting_for not in INPUTS_ARE_OPEN:
             why = _("It is already under way with the earlier one. Retry it when it has ended.")
             self._lacking.append(Lack(task.name, occurrence.at, why, left_out=True))
@@ -232,17 +227,16 @@ class PlanBuilder:
         found = set[Occurrence]()
         for (start, end), ids in by_period.items():
             found.update(self._read(ids, start, end))
-            spans = {pk: (start, end) for pk in ids if self.pipelines.tasks[pk].is_after}
-            for task_id, history in self.pipelines.histories(spans).items():
-                if history:
-                    found.update(Occurrence(task_id, at) for at in history.between(start - INSTANT, end))
+            followers = [pk for pk in ids if self.graph.tasks[pk].is_after]
+            for task_id, history in self.resolver.histories(followers, start, end).items():
+                found.update(Occurrence(task_id, at) for at in history.between(start - INSTANT, end))
         self._find_starts(found)
         return sorted(found)
 
     def _period(self, task_id: int) -> tuple[datetime, datetime] | None:
         """The times between which a run of this task can use a reached occurrence of a prerequisite."""
         periods = []
-        for edge in self.pipelines.edges[task_id]:
+        for edge in self.graph.edges[task_id]:
             if times := [each.at for each in self._reached[edge.prerequisite_id]]:
                 end = self._next_after(edge.prerequisite_id, last := max(times))
                 if edge.needs == Needs.ALL:
@@ -252,12 +246,12 @@ class PlanBuilder:
 
     def _read_next_after(self, task_id: int, at: datetime) -> datetime:
         """The task's next occurrence, or now if it has none."""
-        history = self.pipelines.history(task_id, at, at)
+        history = self.resolver.histories([task_id], at, at).get(task_id)
         return (history and history.next_after(at)) or self.now
 
     def _may_concern(self, occurrence: Occurrence) -> bool:
         """Whether the inputs of this occurrence are worth reading."""
-        task, last = self.pipelines.tasks[occurrence.task_id], self._last.get(occurrence)
+        task, last = self.graph.tasks[occurrence.task_id], self._last.get(occurrence)
         if not task.timing.covers(occurrence.at) or (last and last.ignore_prerequisites):
             return False
         if not last or self.rerun or (self.is_backfill and task.is_after) or self._is_handler(task):
@@ -268,7 +262,7 @@ class PlanBuilder:
         """The prerequisite's occurrences on which this input depends."""
         ran = each.run and each.run.reason not in NEVER_RAN
         if each.run and (ran or each.run.scheduled_for == each.at):
-            is_after = self.pipelines.tasks[occurrence.task_id].is_after
+            is_after = self.graph.tasks[occurrence.task_id].is_after
             key = occurrence.key if is_after and each.run.scheduled_for == occurrence.at else ""
             yield Occurrence(each.run.task_id, each.run.scheduled_for, key)
         # One that took its prerequisite's first run goes back to the run for its own time, once there is one.
@@ -277,7 +271,7 @@ class PlanBuilder:
 
     def _is_due_again(self, occurrence: Occurrence, repeated: list[Occurrence]) -> bool:
         """Whether a dependent gets a new run, given those of its inputs that do."""
-        task, last = self.pipelines.tasks[occurrence.task_id], self._last.get(occurrence)
+        task, last = self.graph.tasks[occurrence.task_id], self._last.get(occurrence)
         if not last:  # unless its prerequisite never ran, it was added or resumed later
             return self.is_backfill or any(_never_ran(self._last.get(cause)) for cause in repeated)
         if not last.has_ended:
@@ -291,13 +285,12 @@ class PlanBuilder:
         return bool(repeated) and has_run and follows_input
 
     def _is_handler(self, task: TaskRow) -> bool:
-        return any(edge.on_failure == OnFailure.ONLY for edge in self.pipelines.edges[task.id])
+        return any(edge.on_failure == OnFailure.ONLY for edge in self.graph.edges[task.id])
 
     def _is_scheduled(self, occurrence: Occurrence) -> bool:
         last = self._last.get(occurrence)
-        return not (occurrence.key or (last and last.is_manual)) and bool(
-            self.pipelines.timeline(occurrence.task_id)
-        )
+        is_extra = occurrence.key or (last and last.is_manual)
+        return not is_extra and bool(self.graph.timeline(occurrence.task_id))
 
     # Going upstream.
 
@@ -316,10 +309,10 @@ class PlanBuilder:
             is_there = each.run and not _has_gap(each.run)
             if each.task and each.at and not (is_there and (not rerun or each.task.runs_once)):
                 times[each.task.id].add(each.at)
-        self.pipelines.load_prerequisites(times)
+        self.resolver.load_prerequisites(times)
         added = []
         for task_id, own in times.items():
-            task = self.pipelines.tasks[task_id]
+            task = self.graph.tasks[task_id]
             self._read([task_id], min(own), max(own))
             self._find_starts(Occurrence(task_id, at) for at in own)
             for occurrence in (Occurrence(task_id, at) for at in sorted(own)):
@@ -362,7 +355,7 @@ class PlanBuilder:
         return list(found)
 
     def _find_starts(self, occurrences: Iterable[Occurrence]) -> None:
-        self._starts |= self.pipelines.interval_starts((each.task_id, each.at) for each in occurrences)
+        self._starts |= self.resolver.interval_starts((each.task_id, each.at) for each in occurrences)
 
     def _needs_run(self, occurrence: Occurrence, *, rerun: bool) -> bool:
         if occurrence in self._runs or self._may_have_run(occurrence):
@@ -376,14 +369,14 @@ class PlanBuilder:
         if self.rerun or occurrence in self._last or not period:
             return False
         if is_unknown := period.overlaps(self._starts.get((task_id, at)), at):
-            self._unknown.add(Unknown(self.pipelines.tasks[task_id].name, at))
+            self._unknown.add(Unknown(self.graph.tasks[task_id].name, at))
         return is_unknown
 
     def _add(self, occurrence: Occurrence, *, rerun: bool = False) -> Run:
         if len(self._runs) >= limits.BACKFILL:
             raise too_many()
         run = self._runs[occurrence] = self._new_run(occurrence)
-        run.repeats_parts = rerun and bool(self.pipelines.tasks[run.task_id].source)
+        run.repeats_parts = rerun and bool(self.graph.tasks[run.task_id].source)
         return run
 
     def _new_run(self, occurrence: Occurrence) -> Run:
@@ -401,13 +394,13 @@ class PlanBuilder:
 
     def _row(self, occurrence: Occurrence) -> RunRow:
         run = self._runs.get(occurrence) or self._new_run(occurrence)
-        task = self.pipelines.tasks[run.task_id]
+        task = self.graph.tasks[run.task_id]
         row = RunRow(task, run.scheduled_for, run.trigger, attempt=run.attempt, key=run.key)
         row.is_manual, row.interval_start = run.is_manual, run.interval_start
         return row
 
     def _inputs(self, occurrences: list[Occurrence]) -> list[list[Input]]:
-        return self.pipelines.inputs([self._row(each) for each in occurrences], every=True)
+        return self.resolver.inputs([self._row(each) for each in occurrences])
 
 
 def _never_ran(run: Run | None) -> bool:

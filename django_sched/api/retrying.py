@@ -6,11 +6,10 @@ from django.utils.translation import gettext as _
 from django_sched.api import plans
 from django_sched.api.plans import Plan, PlanBuilder
 from django_sched.api.runs import RunRef, check_by, get_run, insert
-from django_sched.db.pipelines import NEVER_RAN
 from django_sched.models import Run, Task
 from django_sched.models.command import notify
 from django_sched.models.database import utcnow, writing
-from django_sched.rules.states import Reason, State, Trigger
+from django_sched.rules.states import NEVER_RAN, Reason, State, Trigger
 from django_sched.text.results import Marker, recognised
 
 

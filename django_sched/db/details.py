@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched.db import Store
-from django_sched.db.pipelines import Pipelines
+from django_sched.db.dependencies import DependencyResolver
 from django_sched.models import Dependency, Run, Task
 from django_sched.models.database import batched, utcnow
 from django_sched.rules.states import Needs, State
@@ -45,7 +45,7 @@ class RunDetails(NamedTuple):
     def interval(self) -> tuple[datetime | None, datetime]:
         if start := Run.objects.filter(pk=self.run_id).values_list("interval_start", flat=True).first():
             return start, self.scheduled_for
-        return Pipelines(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
+        return DependencyResolver(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
 
     def last_success(self) -> datetime | None:
         completed = Run.objects.occurrences().without_own_arguments().completed()

@@ -8,8 +8,8 @@ from typing import Any
 from django_sched.db.sql import Sql, Update, Values, WriteBatch, duration, instant
 from django_sched.models import Node, Run
 from django_sched.models.database import DatabaseTime, pks
-from django_sched.rules.history import RunSummary
-from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, TaskRow, WaitReason
+from django_sched.rules.fan_out import Result, Source
+from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
 
 # These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
@@ -179,16 +179,19 @@ class RunStore:
             row for row in rows if row.key == (step.key if row.part is None else f"{step.key}[{row.part}]")
         ]
 
-    def source_of(self, step: RunRow) -> Run | None:
-        """The run that this step fans out over."""
-        runs = Run.objects.filter(task=step.task.source or 0).only(
-            "task", "scheduled_for", "key", "parts", "result"
-        )
+    def source_of(self, step: RunRow) -> Source | None:
+        runs = Run.objects.filter(task=step.task.source or 0).defer("output", "args", "kwargs", "used")
         if step.used:
-            return runs.filter(pk__in=json.loads(step.used)).first()
-        # It was started without its prerequisites. A run with arguments of its own is the last resort.
-        completed = runs.filter(key="", state=State.COMPLETED).order_by("-scheduled_for", "-attempt")
-        return completed.filter(own_kwargs__isnull=True).first() or completed.first()
+            run = runs.filter(pk__in=json.loads(step.used)).first()
+        else:  # it was started without its prerequisites
+            completed = runs.occurrences().completed().newest_first()
+            run = completed.without_own_arguments().first() or completed.first()
+        if not run:
+            return None
+        parts = run.part_runs().values_list("pk", "state", "result") if run.parts else ()
+        return Source(
+            Result(run.pk, run.state, run.stored_result), run.parts, [Result(*row) for row in parts]
+        )
 
     def latest(self, task_ids: Iterable[int], until: datetime, which: str = ANY_RUN) -> dict[int, RunSummary]:
         """Each task's latest run by this time."""

@@ -9,17 +9,17 @@ from itertools import islice
 from django.utils.translation import gettext as _
 
 from django_sched import conf, schedules
-from django_sched.db.pipelines import Pipelines
+from django_sched.db.dependencies import DependencyResolver
 from django_sched.db.sql import to_json
 from django_sched.db.tasks import Move
-from django_sched.engine import fan_out, policies, prerequisites, recorder
+from django_sched.engine import policies, recorder
 from django_sched.engine.due import DueHeap, OneOffs
-from django_sched.engine.occurrences import RUNS_PER_STEP, Occurrences
+from django_sched.engine.occurrences import Occurrences
 from django_sched.engine.reader import Reader, Rows
 from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import FreeWorkers, Groups, RunQueue, order_to_add
 from django_sched.engine.tick import Tick
-from django_sched.rules import timing
+from django_sched.rules import prerequisites, timing
 from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.rules.timing import ScheduleState, SkippedRange
@@ -51,7 +51,7 @@ class Planner:
         self._by_clock, self._now = by_clock, tick.now
         self._remote = conf.get().remote_executors.keys() - local
         self._executors = {*local, *self._remote}
-        self._pipelines = _pipelines(tick)
+        self._resolver = _resolver(tick)
         # These outlast a restart, because the rows do not hold them.
         self._groups = Groups(conf.get().group_limits)
         self._waits: dict[int, datetime] = {}
@@ -110,7 +110,7 @@ class Planner:
 
     def plan(self, tick: Tick) -> None:
         """Each step is stored before the next, which may read what it wrote."""
-        self._pipelines = _pipelines(tick)
+        self._resolver = _resolver(tick)
         self._find_rows_to_read(tick)
         if self._reader.has_work or tick.quarantine.retried or self._due.has_unread(tick.now):
             rows = self._reader.read(tick)
@@ -141,20 +141,21 @@ class Planner:
         if task_ids := tick.quarantine.take_stale():
             self._drop(task_ids)
             self._reader.add_tasks(task_ids - tick.quarantine.set_aside.keys())
-            self._pipelines = _pipelines(tick)
+            self._resolver = _resolver(tick)
 
     # Storing a step.
 
     @contextmanager
     def _step(self, tick: Tick) -> Iterator[Occurrences]:
-        yield (new := Occurrences(self.queue, self._pipelines, tick.quarantine, tick.now))
-        self._store(tick, new.decisions)
+        yield (new := Occurrences(self.queue, self._resolver, tick.quarantine, tick.now))
+        self._store(tick, new.finish())
 
     def _store(self, tick: Tick, decisions: Decisions) -> None:
         """Store decisions, and bring the queue into line with those that could be stored."""
         stored = recorder.apply(tick, decisions)
         self.drop_stale_tasks(tick)
-        self._pipelines.move(stored.moves)
+        known = self._resolver.graph.tasks
+        known |= {task.id: known[task.id].at(position) for task, position in stored.moves if task.id in known}
         endings = stored.stored_endings()
         ended = {ending.run for ending in endings}
         for run in ended:
@@ -300,7 +301,7 @@ class Planner:
         """Let in the runs that people have stored."""
         manual = sorted((run for run in runs if run.trigger != Trigger.ONE_OFF), key=lambda run: run.id)
         new.prepare(run.task for run in manual)
-        new.expect(manual)
+        new.started_together(manual)
         for run in manual:
             if new.is_full:
                 self._reader.add_runs([run.id])
@@ -336,7 +337,7 @@ class Planner:
 
         def judge(task_ids: list[int]) -> Iterator[tuple[RunRow, Ending | prerequisites.Waiting]]:
             runs = [run for task_id in task_ids for run in by_task[task_id]]
-            for run, inputs in zip(runs, self._pipelines.inputs(runs), strict=True):
+            for run, inputs in zip(runs, self._resolver.inputs(runs), strict=True):
                 run.used = to_json([each.run.id for each in inputs if each.run])
                 yield run, prerequisites.judge(run, inputs, tick.now)
 
@@ -349,16 +350,15 @@ class Planner:
             self._store(tick, Decisions(endings=endings))
 
     def _fan_out(self, tick: Tick) -> None:
-        decisions = Decisions()
-        for _count in range(FANNED_OUT_PER_STEP):
-            if len(decisions.new) >= RUNS_PER_STEP or not (step := self.queue.take_step()):
-                break
-            tick.quarantine.attempt(step.task.id, fan_out.advance, tick.store, step, decisions, tick.now)
-        self._store(tick, decisions)
+        with self._step(tick) as new:
+            for _count in range(FANNED_OUT_PER_STEP):
+                if new.is_full or not (step := self.queue.take_step()):
+                    break
+                tick.quarantine.attempt(step.task.id, new.fan_out, step)
 
 
-def _pipelines(tick: Tick) -> Pipelines:
-    return Pipelines(tick.store, tick.now, tick.read_tasks, tick.quarantine.set_aside)
+def _resolver(tick: Tick) -> DependencyResolver:
+    return DependencyResolver(tick.store, tick.now, tick.read_tasks, tick.quarantine.set_aside)
 
 
 def _stopped_by(now: datetime) -> datetime:

@@ -13,8 +13,8 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from django_sched.engine import policies
-from django_sched.engine.prerequisites import Waiting
 from django_sched.rules.heap import IndexedHeap
+from django_sched.rules.prerequisites import Waiting
 from django_sched.rules.rows import NO_WAIT_REASON, Phase, RunRow, TaskRow, WaitReason
 from django_sched.rules.states import OnFailure, State, Trigger, WaitingFor
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from django_sched import schedules
-from django_sched.rules.states import State, Trigger
+from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import ScheduleSpec, ScheduleState, SkippedRange
 from django_sched.vendors.base import to_json
 
@@ -52,6 +52,27 @@ class TaskRow(NamedTuple):
     def at(self, position: ScheduleState) -> "TaskRow":
         """The same task with another position."""
         return self._replace(position=position)
+
+
+class RunSummary(NamedTuple):
+    """What a dependent needs to know of a prerequisite's run."""
+
+    id: int
+    task_id: int
+    scheduled_for: datetime
+    attempt: int
+    state: str
+    reason: str = ""
+    by_hand: bool = False
+    covers_until: datetime | None = None
+    interval_start: datetime | None = None
+    is_manual: bool = False
+    has_own_kwargs: bool = False
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether it has failed, or still can."""
+        return self.state in (State.FAILED, *UNFINISHED)
 
 
 class Phase(Enum):
@@ -122,6 +143,17 @@ class RunRow:
             self.task.id,
             self.scheduled_for,
             self.key if self.part is None else self.key.rpartition("[")[0],
+        )
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether it lies outside its task's schedule, as manual and one-off runs do."""
+        return self.is_manual or bool(self.key)
+
+    def summary(self) -> RunSummary:
+        identity = self.id, self.task.id, self.scheduled_for, self.attempt
+        return RunSummary(
+            *identity, self.state, is_manual=self.is_manual, has_own_kwargs=bool(self.own_kwargs)
         )
 
     @property

@@ -83,5 +83,6 @@ SNOOZED = "snoozed"
 """The reason in a job's outcome when it is to be called again. It is never stored."""
 
 UNFINISHED = (State.PENDING, State.RUNNING)
+NEVER_RAN = (Reason.OVERLAP, Reason.MISSED, Reason.DISABLED)
 RETRYABLE = (Reason.ERROR, Reason.TIMEOUT, Reason.CRASHED, Reason.INTERRUPTED, Reason.LOST)
 CAUSED_BY_PREREQUISITE = (Reason.PREREQUISITE_FAILED, Reason.PREREQUISITE_MISSING, Reason.WAIT_TIMEOUT)

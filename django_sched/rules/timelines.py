@@ -1,17 +1,19 @@
-"""Which occurrences of different tasks belong together. It depends on the schedules alone, never on history.
+"""When a task has occurrences. Pure.
 
-Each task that fires by a clock, or follows tasks that do, has a `Timeline`. An occurrence of a dependent
-belongs with the latest occurrence of each prerequisite at or before it.
+Each task that fires by a clock, or follows tasks that do, has a `Timeline` from the schedules alone.
+Its `History` also knows the occurrences that it had under earlier schedules.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from django_sched.rules.timing import INSTANT
+from django_sched.rules.rows import RunSummary
+from django_sched.rules.timing import INSTANT, ScheduleState
 from django_sched.schedules import Schedule
 
 REFERENCE_DAY = datetime(2024, 1, 1)
@@ -30,6 +32,10 @@ class Timeline(ABC):
     @abstractmethod
     def next_after(self, at: datetime) -> datetime | None:
         """The first occurrence after this time."""
+
+    def unlimited(self) -> "Timeline":
+        """The same, without any start or end date."""
+        return self
 
     def includes(self, at: datetime) -> bool:
         return self.latest(at) == at
@@ -89,6 +95,54 @@ class Limited(Timeline):
         found = self.timeline.next_after(max(at, self.starts_at - INSTANT) if self.starts_at else at)
         return found if found and found <= (self.ends_at or found) else None
 
+    def unlimited(self) -> Timeline:
+        return self.timeline.unlimited()
+
+
+class History(Timeline):
+    """A task's occurrences: its scheduled runs, and its fire times where no run's interval holds them.
+
+    Say that a task ran daily at 02:00, and was made hourly on Monday at 14:30. Its next run, at 15:00, stands
+    for the time since 02:00. So its occurrences on Monday are 02:00, 15:00, 16:00 and so on. 03:00 is none,
+    although the schedule now has it: no dependent waits for it, and no backfill makes it.
+
+    The answers hold only for the period whose runs are given, with the nearest run on each side.
+    """
+
+    def __init__(
+        self, timeline: Timeline, runs: Iterable[RunSummary], position: ScheduleState | None
+    ) -> None:
+        self.timeline, self.zone = timeline, timeline.zone
+        starts: dict[datetime, datetime | None] = {}
+        """Where the interval starts that ends at each time."""
+        edges: list[datetime | None] = []
+        if position and position.last_at and position.next_at:  # the coming run has its interval already
+            starts[position.next_at] = position.last_at
+        for run in runs:
+            if not run.is_manual:
+                starts[run.scheduled_for] = run.interval_start
+                edges.append(run.covers_until)
+        # Time that has no run, such as a pause, ends with an occurrence, so that a backfill can fill it all.
+        others = [at for at in [*edges, *starts.values()] if at and at not in starts and timeline.latest(at)]
+        self._starts = dict.fromkeys(others) | starts
+        self._ends = sorted(self._starts)
+
+    def latest(self, at: datetime) -> datetime | None:
+        before, after = self._around(at)
+        planned = self.timeline.latest(min(at, self._starts[after] or at) if after else at)
+        return max(filter(None, [before, planned]), default=None)
+
+    def next_after(self, at: datetime) -> datetime | None:
+        after, planned = self._around(at)[1], self.timeline.next_after(at)
+        if after and planned and planned <= (self._starts[after] or after):
+            return planned
+        return after or planned
+
+    def _around(self, at: datetime) -> tuple[datetime | None, datetime | None]:
+        """The last known occurrence at or before this time, and the first after it."""
+        index = bisect_right(self._ends, at)
+        return self._ends[index - 1] if index else None, next(iter(self._ends[index : index + 1]), None)
+
 
 class _Window(NamedTuple):
     """A period that holds an occurrence of every prerequisite, and would not if it were any shorter."""
@@ -127,6 +181,9 @@ class _Joined(Timeline):
         while window and not self._is_chosen(window):
             window = self._first_window_after(window.start)
         return window.end if window else None
+
+    def unlimited(self) -> Timeline:
+        return of_follower(each.unlimited() for each in self.inputs)
 
     def _is_chosen(self, window: _Window) -> bool:
         if window not in self._chosen:

@@ -12,7 +12,7 @@ from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Sub
 
 from django_sched import conf, limits
 from django_sched.db import Store
-from django_sched.db.pipelines import Pipelines
+from django_sched.db.dependencies import DependencyResolver
 from django_sched.models import Alert, Cursor, Dependency, Node, PrunedPeriod, Run, RunKey, SetAside, Task
 from django_sched.models.database import DatabaseTime, batched, utcnow
 from django_sched.models.locks import brief_waits
@@ -265,16 +265,16 @@ def _latest_until(task_id: int, at: datetime) -> datetime:
 def _open_periods(task_ids: Collection[int], now: datetime) -> Iterator[tuple[int, datetime]]:
     """For each `needs="all"` edge, the prerequisite, and since when the dependent's next run needs it."""
     edges = Dependency.objects.filter(prerequisite__in=task_ids, needs=Needs.ALL)
-    pipelines = Pipelines(Store(), now)
+    resolver = DependencyResolver(Store(), now)
     for dependent, prerequisite in edges.values_list("task", "prerequisite"):
-        pipelines.load_prerequisites([dependent])
+        resolver.load_prerequisites([dependent])
         runs = Run.objects.so_far().filter(task=dependent)
         # Its next run is one that waits, or that a scheduler is late in making, or else one after now.
         waiting = runs.unfinished().aggregate(at=Min("scheduled_for"))["at"]
         late = Cursor.objects.filter(task=dependent, enabled=True).values_list("next_at", flat=True).first()
         until = min(filter(None, [waiting, late, now])) - INSTANT
-        if timeline := pipelines.timeline(dependent):
-            if (at := timeline.next_after(until)) and (since := pipelines.interval(dependent, at)[0]):
+        if timeline := resolver.graph.timeline(dependent):
+            if (at := timeline.next_after(until)) and (since := resolver.interval(dependent, at)[0]):
                 yield prerequisite, since
         elif since := (
             runs.occurrences()

@@ -6,7 +6,7 @@ import pytest
 from django.utils import timezone
 
 from django_sched import api
-from django_sched.admin.pipeline import impact_of_pausing
+from django_sched.admin.graph import impact_of_pausing
 from django_sched.admin.timeline import upcoming
 from django_sched.models import Run, Task
 from tests.integration.admin_pages import part, scheduler, url, visit, words

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django_sched import api
 from django_sched.api import Wait
 from django_sched.db import Store
-from django_sched.db.pipelines import Pipelines
+from django_sched.db.dependencies import DependencyResolver
 from django_sched.engine import due
 from django_sched.models import Run, Task
 from tests.world import JOB, START
@@ -275,7 +275,7 @@ def test_a_handler_of_tasks_with_different_schedules_sees_each_failure_once(worl
 def test_a_follower_has_its_roots_interval_on_the_first_day(world):
     first, day = START + timedelta(hours=2), timedelta(days=1)
     follower = world.add("b", "@after", after=world.add("a", "0 2 * * *", starts_at=first))
-    assert Pipelines(Store(), START).interval(follower.pk, first) == (first - day, first)
+    assert DependencyResolver(Store(), START).interval(follower.pk, first) == (first - day, first)
 
 
 def test_a_run_that_a_wrong_clock_left_in_the_future_is_no_input(world):

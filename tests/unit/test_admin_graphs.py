@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from django_sched.admin import charts
 from django_sched.admin.charts import shorten
-from django_sched.admin.pipeline import MOST_NODES, Edge, Pipeline, consequences
+from django_sched.admin.graph import MOST_NODES, Edge, Pipeline, impact_of_pausing
+from django_sched.api import Wait
 
 dags = st.sets(st.tuples(st.integers(0, 14), st.integers(1, 8)).map(lambda pair: (pair[0], sum(pair))))
 
@@ -38,22 +39,21 @@ def test_a_cycle_written_behind_the_models_back_is_still_drawn():
 
 
 def test_a_huge_pipeline_keeps_the_nearest_tasks_and_counts_the_rest():
-    pipeline = Pipeline(1000, [Edge(n, n + 1, "stop") for n in range(1999)])
+    pipeline = Pipeline(1000, [Edge(n + 1, n) for n in range(1999)])
     assert (pipeline.size, len(pipeline.shown)) == (2000, MOST_NODES)
     assert pipeline.shown >= set(range(970, 1030))
     assert dict(pipeline.cut) == {min(pipeline.shown): 1, max(pipeline.shown): 1}
 
 
-def test_a_pause_fails_dependents_until_a_skip_edge_and_idles_after_tasks():
-    edges = [
-        Edge(1, 2, "skip"),
-        Edge(2, 3, "stop"),
-        Edge(2, 4, "skip"),
-        Edge(1, 5, "stop"),
-        Edge(5, 6, "stop"),
-    ]
-    is_after = {1: False, 2: False, 3: True, 4: False, 5: True, 6: True}
-    assert consequences({1}, [*edges, Edge(1, 7, "stop")], is_after) == ({2, 3}, {5, 6})
+def test_a_pause_fails_dependents_until_a_skip_edge_and_idles_after_tasks(world):
+    paused = world.add("1", "@daily")
+    world.add("2", "@daily", after=Wait("1", on_failure="skip"))
+    world.add("3", "@after", after="2")
+    world.add("4", "@daily", after=Wait("2", on_failure="skip"))
+    world.add("6", "@after", after=world.add("5", "@after", after="1"))
+    world.add("7", "@daily", after="1", enabled=False)
+    impact = impact_of_pausing([paused.pk])
+    assert tuple({int(task.name) for task in group} for group in impact[1:]) == ({2, 3}, {5, 6})
 
 
 def test_long_names_keep_both_ends():

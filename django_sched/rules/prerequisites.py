@@ -1,14 +1,15 @@
 """Whether a dependent may start, given its inputs. Pure."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.db.pipelines import Input
-from django_sched.rules.rows import Ending, RunRow, WaitReason
+from django_sched.rules import graph
+from django_sched.rules.pairing import Input, TaskGraph
+from django_sched.rules.rows import Ending, RunRow, RunSummary, WaitReason
 from django_sched.rules.states import UNFINISHED, OnFailure, Reason, State, Trigger
 from django_sched.text.durations import describe_duration
 
@@ -50,6 +51,39 @@ def judge(run: RunRow, inputs: Iterable[Input], now: datetime) -> Ending | Waiti
     else:
         text = _("Waited %(time)s for %(name)s, which had not started.")
     return _ending(run, each, State.FAILED, Reason.WAIT_TIMEOUT, text, time=describe_duration(limit))
+
+
+def while_paused(tasks: TaskGraph, paused: Container[int]) -> dict[int, str | None]:
+    """The state in which each task's runs will end while these are paused, if every job succeeds.
+
+    It is None for a task that gets no runs. Say that `a` is paused, `b` is `@after` it, and `c` waits for `b`
+    with a schedule of its own. Then `a` and `b` get no runs, and those of `c` fail.
+    """
+    runs: dict[int, RunSummary | None] = {}
+    rows = {
+        pk: task._replace(timing=task.timing._replace(enabled=pk not in paused))
+        for pk, task in tasks.tasks.items()
+    }
+    for pk in graph.in_order({pk: [e.prerequisite_id for e in tasks.edges.get(pk, ())] for pk in rows}):
+        if not (task := rows.get(pk)) or not (pk in paused or tasks.tasks[pk].timing.enabled):
+            continue  # one that is paused already is not made worse
+        run = RunSummary(0, pk, tasks.now, 1, State.COMPLETED)
+        inputs = [
+            Input(edge, rows[edge.prerequisite_id], tasks.now, runs[edge.prerequisite_id])
+            for edge in tasks.edges.get(pk, ())
+            if edge.prerequisite_id in runs
+        ]
+        if any(other in runs and not runs[other] for other in tasks.pacemakers(pk)):
+            runs[pk] = None
+        elif pk in paused:
+            runs[pk] = run._replace(state=State.SKIPPED, reason=Reason.DISABLED) if task.is_after else None
+        elif isinstance(end := judge(RunRow(task, tasks.now), inputs, tasks.now), Ending):
+            # A handler that finds nothing failed is no worse off for the pause.
+            is_usual = end.reason == Reason.NOTHING_FAILED
+            runs[pk] = run if is_usual else run._replace(state=end.state, reason=end.reason)
+        else:
+            runs[pk] = run
+    return {pk: run.state if run else None for pk, run in runs.items()}
 
 
 def _limit(run: RunRow, each: Input) -> timedelta | None:

@@ -1,60 +1,78 @@
-"""Gives a step of a fan-out its parts, and ends it when they have all ended."""
+"""Gives a step of a fan-out its parts, and ends it when they have all ended. Pure."""
 
 import json
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.db import Store
-from django_sched.db.sql import to_json
-from django_sched.engine.recorder import Decisions
-from django_sched.models import Run
 from django_sched.rules.rows import Ending, RunRow, WaitReason
 from django_sched.rules.states import UNFINISHED, Reason, State
-from django_sched.text.results import ResultNotStored
+from django_sched.text.results import Marker, ResultNotStored
 from django_sched.text.user_input import quoted
+from django_sched.vendors.base import to_json
+
+
+class Result(NamedTuple):
+    run_id: int
+    state: str
+    value: Any
+
+    def read(self) -> Any:
+        if isinstance(self.value, Marker):
+            raise ResultNotStored(self.run_id, self.value)
+        return self.value
+
+
+class Source(NamedTuple):
+    """The run that a step fans out over."""
+
+    result: Result
+    parts: int | None
+    """If it fans out too, how many parts it had."""
+    part_results: list[Result]
 
 
 class BadList(Exception):
     """Says why a step gets no items."""
 
 
-def advance(store: Store, step: RunRow, decisions: Decisions, now: datetime) -> None:
-    attempts = store.runs.of_step(step)
-    parts = {row.part: row for row in attempts if row.part is not None}
-    if step.parts is not None:
-        if ending := _gather(step, [parts.get(number) for number in range(step.parts)]):
-            decisions.endings.append(ending)
-        return
-    source = store.runs.source_of(step)
+def begin(step: RunRow, source: Source | None, attempts: list[Any], now: datetime) -> list[RunRow] | Ending:
+    """Give the step its number of parts, and return those to run.
+
+    `attempts` are those at the step and at its parts, the earlier first. Say that a step with three items is
+    retried after one part failed. Only that part runs again, unless the source has run again since.
+    """
+    if not source:
+        return _bad_list(step, None, _("Its source has no completed run."))
     try:
         items = _items(source)
     except (BadList, ResultNotStored) as error:
-        cause = WaitReason(cause_task_id=step.task.source, cause_run_id=source.pk if source else None)
-        decisions.endings.append(Ending(step, State.FAILED, Reason.BAD_LIST, str(error), cause))
-        return
-    assert source
+        return _bad_list(step, source.result.run_id, str(error))
     earlier = [row for row in attempts if row.part is None and row.attempt < step.attempt]
     is_rerun = step.repeats_parts or (bool(earlier) and earlier[-1].state == State.COMPLETED)
-    step.parts, step.used = len(items), step.used or to_json([source.pk])
-    decisions.fanned_out.append(step)
-    inputs = set(json.loads(step.used))
+    step.parts, step.used = len(items), step.used or to_json([source.result.run_id])
+    inputs, last_attempts = set(json.loads(step.used)), {row.part: row for row in attempts}
+    parts = []
     for number, item in enumerate(items):
-        last = parts.get(number)
+        last = last_attempts.get(number)
         if not last or _must_repeat(last, inputs, is_rerun=is_rerun):
-            decisions.new.append(_part(step, number, item, last.attempt + 1 if last else 1, now))
+            parts.append(_part(step, number, item, last.attempt + 1 if last else 1, now))
+    return parts
 
 
-def _items(source: Run | None) -> list[Any]:
+def _bad_list(step: RunRow, source_id: int | None, error: str) -> Ending:
+    cause = WaitReason(cause_task_id=step.task.source, cause_run_id=source_id)
+    return Ending(step, State.FAILED, Reason.BAD_LIST, error, cause)
+
+
+def _items(source: Source) -> list[Any]:
     """The source's list. If it fans out too, that is the results of its parts, but for those that skipped."""
-    if not source:
-        raise BadList(_("Its source has no completed run."))
     if source.parts is None:
-        items = source.result
-    elif len(parts := source.part_runs().only("state", "result")) == source.parts:
-        items = [part.result for part in parts if part.state == State.COMPLETED]
+        items = source.result.read()
+    elif len(source.part_results) == source.parts:
+        items = [part.read() for part in source.part_results if part.state == State.COMPLETED]
     else:
         raise BadList(_("Some of its source's parts have been deleted."))
     if not isinstance(items, list):
@@ -94,8 +112,10 @@ def _part(step: RunRow, number: int, item: Any, attempt: int, now: datetime) -> 
     )
 
 
-def _gather(step: RunRow, parts: list[Any]) -> Ending | None:
-    """How the step ends, or None while a part has not ended. A part that was deleted is None."""
+def gather(step: RunRow, attempts: list[Any]) -> Ending | None:
+    """How the step ends, or None while a part has not ended. A part that was deleted has not completed."""
+    last_attempts = {row.part: row for row in attempts}
+    parts = [last_attempts.get(number) for number in range(step.parts or 0)]
     if any(part and part.state in UNFINISHED for part in parts):
         return None
     if not (failed := [part for part in parts if not (part and _is_done(part))]):
