@@ -22,7 +22,7 @@ NOT_YET_ADMITTED = f"""state = 'pending' AND "trigger" = '{Trigger.ONE_OFF}' AND
 UNFINISHED = "finished_at IS NULL AND (state = 'running' OR state = 'pending' AND started_at IS NULL)"
 
 CLEAR_NOTE = "waiting_for = '', waiting_until = NULL, cause_task_id = NULL, cause_run_id = NULL"
-START = f"state = 'running', owner = %s, started_at = %s, {CLEAR_NOTE}"
+START = f"state = 'running', owner = %s, started_at = %s, error = '', {CLEAR_NOTE}"
 CALL = ("id", "used", "args", "kwargs")
 CLAIM = Update("claim", Run, CALL, START, MAY_START)
 SEND = Update("send", Run, ("id", "used"), f"sent_at = %s, {CLEAR_NOTE}", MAY_START)
@@ -31,7 +31,7 @@ UNCLAIM = Update("unclaim", Run, ("id",), "state = 'pending', owner = '', starte
 SNOOZE = Update(
     "snooze",
     Run,
-    ("id", "due_at", "snoozed_for", "snoozes", "output"),
+    ("id", "due_at", "snoozed_for", "snoozes", "output", "error"),
     "state = 'pending', owner = '', started_at = NULL, sent_at = NULL, waiting_for = 'time'",
     RUNNING_HERE,
 )
@@ -248,7 +248,7 @@ class RunStore:
         batch.update(SEND, [(run.id, run.used) for run in runs], now)
 
     def snooze(self, batch: WriteBatch, rows: list[Values]) -> None:
-        """Make runs of this process pending again. Each row is (id, due at, delay, snoozes, output)."""
+        """Make runs of this process pending again. Each row is (id, due at, delay, snoozes, output, why)."""
         batch.update(SNOOZE, rows, self.owner)
 
     def fan_out(self, batch: WriteBatch, steps: list[RunRow]) -> None:

@@ -96,7 +96,7 @@ def snooze(tick: Tick, snoozed: list[Finished]) -> None:
     rows: list[Values] = []
     for run, outcome in snoozed:
         delay = max(timedelta(seconds=outcome.snooze), SHORTEST_SNOOZE)
-        rows.append((run.id, tick.now + delay, delay, run.snoozes + 1, outcome.output))
+        rows.append((run.id, tick.now + delay, delay, run.snoozes + 1, outcome.output, outcome.error))
     tick.store.runs.snooze(tick.batch, rows)
     tick.changed_runs += [run.id for run, _outcome in snoozed]
     tick.events += [event_for(outcome) for _run, outcome in snoozed]

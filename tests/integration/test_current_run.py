@@ -54,7 +54,7 @@ def inputs():
 
 def snooze_twice():
     if (snoozes := api.current_run().snoozes) < 2:
-        raise api.Snooze("1h")
+        raise api.Snooze("1h", "No file yet.")
     return snoozes
 
 
@@ -150,6 +150,15 @@ def test_snoozes_pass_in_simulated_time():
         run = api.run_now(task)
         assert clock.advance("119m") == []
         assert clock.advance("1m") == [run]
+
+
+def test_a_snoozed_run_has_its_sentence_until_it_is_called_again():
+    with testing.Clock(START) as clock:
+        run = api.run_now(api.add("@manual", snooze_twice))
+        clock.advance("1m")
+        run.refresh_from_db()
+        assert (run.state, run.error) == ("pending", "No file yet.")
+        assert [run.error for run in clock.advance("2h")] == [""]
 
 
 def test_a_run_takes_arguments_and_leaves_later_one_off_runs_to_the_clock():
