@@ -69,17 +69,17 @@ class CalendarAdmin(EditableAdmin):
 
 def year_of(calendar: Calendar, year: int, today: date) -> dict[str, Any]:
     """The months to draw, and the days that differ from the usual week."""
-    closures = calendar.closures()
+    closed_days = calendar.closed_days()
     lines = date_lists.read_lines(calendar.closed) + date_lists.read_lines(calendar.open)
     names = {day: line.name for line in lines for day in line.days}
     layout = gregorian.Calendar((int(get_format("FIRST_DAY_OF_WEEK")) - 1) % 7)  # Django counts from Sunday
 
     def describe(day: date) -> dict[str, Any]:
-        why = closures.why_closed(day)
+        why = closed_days.why_closed(day)
         if why:
-            kind = "holiday" if closures.holiday(day) or day in closures.closed else "closed"
+            kind = "holiday" if closed_days.holiday(day) or day in closed_days.closed else "closed"
         else:
-            kind = "opened" if day in closures.open or closures.is_working_weekend(day) else "open"
+            kind = "opened" if day in closed_days.open or closed_days.is_working_weekend(day) else "open"
         return {
             "date": day,
             "kind": kind,

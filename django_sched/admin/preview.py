@@ -17,9 +17,9 @@ from django_sched.admin import graph, history
 from django_sched.admin.status import action_problem, coming
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models import database as unreadable
+from django_sched.models.cursor import forecast
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
-from django_sched.models.forecast import forecast
 from django_sched.rules import timelines, timing
 from django_sched.rules.prerequisites import wait_limit
 from django_sched.rules.states import Needs
@@ -51,10 +51,9 @@ def task_from_form(stored: Task | None, typed: QueryDict) -> tuple[Task, Edges]:
         with suppress(ValidationError, OverflowError):
             at = forms.SplitDateTimeField().clean([typed.get(f"{name}_{n}") for n in (0, 1)])
             setattr(task, name, InstantField().to_python(at))
-    task.closures = ""
-    with suppress(ValidationError, ValueError):
-        if calendar := Calendar.objects.filter(pk=typed.get("calendar") or 0).first():
-            task.closures = str(calendar.closures(typed.get("on_closed_day") or "skip"))
+    task.calendar, task.on_closed_day = None, typed.get("on_closed_day") or "skip"
+    with suppress(ValueError):
+        task.calendar = Calendar.objects.filter(pk=typed.get("calendar") or 0).first()
     if stored and task.timing.restarts(stored.timing):
         task.restarted_at = utcnow()
     edges = {}

@@ -16,8 +16,10 @@ from django_sched import actions, health, schedules
 from django_sched.admin import history
 from django_sched.models import Hold, Run, SetAside, Task
 from django_sched.models import database as unreadable
+from django_sched.models.calendar import with_old_calendar
+from django_sched.models.cursor import forecast
 from django_sched.models.database import batched, utcnow
-from django_sched.models.forecast import forecast
+from django_sched.models.task import TIMING_FIELDS
 from django_sched.rules import timing
 from django_sched.rules.states import State
 from django_sched.templatetags.display import (
@@ -155,17 +157,17 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
     }
 
 
-CURSOR_IS_CURRENT = Q(
-    cursor__schedule=F("schedule"), cursor__restarted_at=F("restarted_at"), cursor__closures=F("closures")
-)
-"""A scheduler has applied the task's latest edit, so its cursor can be believed."""
+def cursor_is_current(tasks: QuerySet[Task]) -> Q:
+    """A scheduler has applied the task's latest edit, so its cursor can be believed."""
+    same = Q(cursor__schedule=F("schedule"), cursor__restarted_at=F("restarted_at"))
+    return same & ~Q(pk__in=with_old_calendar(tasks))
 
 
 def edited_positions(tasks: QuerySet[Task]) -> Iterator[tuple[int, timing.ScheduleState]]:
     """The positions of the tasks whose latest edit no scheduler has applied yet."""
-    edited = tasks.filter(Q(cursor=None) | ~CURSOR_IS_CURRENT).order_by().only(*timing.ScheduleSpec._fields)
+    edited = tasks.filter(Q(cursor=None) | ~cursor_is_current(tasks)).order_by().only(*TIMING_FIELDS)
     now = utcnow()
-    for task in unreadable.read(edited):
+    for task in unreadable.read(edited.prefetch_related("calendar")):
         yield task.pk, timing.reposition(None, task.timing, now)[0]
 
 
@@ -198,13 +200,15 @@ def overdue(tasks: QuerySet[Task]) -> QuerySet[Task]:
     """Unlike `health.overdue`, this also goes by the edits that no scheduler has applied."""
     tasks = tasks.filter(~Exists(Hold.objects.all()), enabled=True)
     edited = [pk for pk, position in edited_positions(tasks) if health.is_overdue(position)]
-    return tasks.filter(CURSOR_IS_CURRENT & Q(pk__in=health.overdue().values("task")) | Q(pk__in=edited))
+    return tasks.filter(
+        cursor_is_current(tasks) & Q(pk__in=health.overdue().values("task")) | Q(pk__in=edited)
+    )
 
 
 def broken(tasks: QuerySet[Task]) -> QuerySet[Task]:
     paths = tasks.order_by().values_list("action", flat=True).distinct()
     return tasks.filter(
-        CURSOR_IS_CURRENT & Q(cursor__problem__gt="")
+        cursor_is_current(tasks) & Q(cursor__problem__gt="")
         | Q(pk__in=[pk for pk, position in edited_positions(tasks) if position.problem])
         | Q(action__in=[path for path in paths if action_problem(path)])
     )

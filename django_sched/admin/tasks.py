@@ -35,7 +35,6 @@ from django_sched.admin.status import finished, statuses
 from django_sched.api.retrying import run_to_retry
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing
-from django_sched.models.derived import lock_calendars
 from django_sched.rules.states import Overlap, State
 from django_sched.templatetags.display import badge, link, listing, two_lines
 
@@ -469,10 +468,6 @@ class TaskAdmin(EditableAdmin):
             context |= self.get_header_context(request, task, "change")
             context["preview"] = preview.stored_preview(task)
         return super().render_change_form(request, context, *args, **kwargs)
-
-    def save_model(self, request: HttpRequest, obj: Task, form: Any, change: bool) -> None:
-        lock_calendars([obj.calendar_id])  # before the task's lock, in the order that all writers keep
-        super().save_model(request, obj, form, change)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)

@@ -42,7 +42,7 @@ HEIGHT = 64
 MOST_TIMES = 20_000
 """How many times are worked out for one page. Past that, a task gets only its next one."""
 MOST_JOINED = 1_500
-COLUMNS = ("schedule", "timezone", "once", "starts_at", "ends_at", "closures", "next_at")
+COLUMNS = ("schedule", "timezone", "once", "starts_at", "ends_at", "closed_days", "next_at")
 
 Times = Sequence[datetime]
 
@@ -246,7 +246,7 @@ def upcoming(now: datetime, end: datetime) -> Upcoming:
 
 def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list[int]]:
     """The tasks that fire before `end`, grouped by position."""
-    due = tasks.filter(status.CURSOR_IS_CURRENT, cursor__done=False, cursor__next_at__lt=end)
+    due = tasks.filter(status.cursor_is_current(tasks), cursor__done=False, cursor__next_at__lt=end)
     groups = defaultdict(list)
     for row in due.values_list("pk", *(f"cursor__{name}" for name in COLUMNS)):
         groups[row[1:]].append(row[0])

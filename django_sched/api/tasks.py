@@ -22,8 +22,8 @@ from django_sched.editing.scheduled import TaskRef as TaskRef
 from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
 from django_sched.models import Calendar, Task, locks
+from django_sched.models.cursor import forecast
 from django_sched.models.database import alias, batched, read, utcnow, writing
-from django_sched.models.forecast import forecast
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS
 from django_sched.models.validation import group_warning, parsed_schedule

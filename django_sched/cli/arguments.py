@@ -15,8 +15,8 @@ from django.utils.translation import gettext as _
 from django_sched.cli.console import Console
 from django_sched.editing.writer import find_tasks
 from django_sched.models import Run, Tag, Task
-from django_sched.models.derived import TaskQuerySet
 from django_sched.models.fields import StorageCheck
+from django_sched.models.task import TaskQuerySet
 from django_sched.text.user_input import quoted
 
 Handler = Callable[[Console, Namespace], None]

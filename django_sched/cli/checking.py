@@ -15,8 +15,8 @@ from django_sched.cli.console import Console, Exit
 from django_sched.declarations import Locked, find, rehearsed
 from django_sched.editing.checking import faults
 from django_sched.models import Calendar, Dependency, Run, SetAside, Task
+from django_sched.models.cursor import forecast
 from django_sched.models.database import batched, read, utcnow
-from django_sched.models.forecast import forecast
 from django_sched.models.validation import group_warning
 from django_sched.rules.states import UNFINISHED
 

@@ -15,11 +15,11 @@ from django_sched.cli.arguments import Subcommands, add_filters, count, filtered
 from django_sched.cli.console import Console, clock
 from django_sched.editing.writer import refuse_dependents
 from django_sched.models import Run, Task
+from django_sched.models.cursor import forecast
 from django_sched.models.database import read, utcnow
 from django_sched.models.fields import StorageCheck
-from django_sched.models.forecast import forecast
+from django_sched.models.task import TIMING_FIELDS
 from django_sched.rules.states import State
-from django_sched.rules.timing import ScheduleSpec
 from django_sched.text.user_input import moment
 
 LISTED = ("id", "name", "schedule", "timezone", "action", "group", "tags", "on_closed_day", "enabled")
@@ -59,7 +59,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
         chosen.none() if StorageCheck().problem(options.text) else chosen.filter(name__icontains=options.text)
     )
     tasks: list[Any] = read(
-        chosen.only(*LISTED, *ScheduleSpec._fields)
+        chosen.only(*LISTED, *TIMING_FIELDS)
         .annotate(retired=F("declaration__retired"), set_aside_for=F("set_aside__cause"))
         .annotate(calendar_name=F("calendar__name"))
         .annotate(last_state=Run.objects.latest_outcome("state"))

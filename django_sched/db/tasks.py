@@ -10,6 +10,7 @@ from django.db.models import Q
 from django_sched import conf, schedules
 from django_sched.db.sql import Sql, Update, Values, duration, instant
 from django_sched.models import Command, Cursor, Run, SetAside, Task
+from django_sched.models.calendar import DAY_FIELDS, closed_days_text, with_old_calendar
 from django_sched.models.database import batched, pks, read
 from django_sched.models.task import default_overlap
 from django_sched.rules.graph import Edge
@@ -26,7 +27,6 @@ REOPEN = Update("reopen", Cursor, ("task_id",), "done = FALSE")
 ZONE = "COALESCE(NULLIF(t.timezone, ''), %s)"
 EDITED = f"""(t.schedule <> c.schedule OR {ZONE} <> c.timezone
     OR t.enabled <> c.enabled OR t.once <> c.once OR t.restarted_at <> c.restarted_at
-    OR t.closures <> c.closures
     OR t.starts_at <> c.starts_at OR (t.starts_at IS NULL) <> (c.starts_at IS NULL)
     OR t.ends_at <> c.ends_at OR (t.ends_at IS NULL) <> (c.ends_at IS NULL))"""
 
@@ -47,24 +47,27 @@ class TaskStore:
             f"""SELECT t.id, t.name, t.action, t.args, t.kwargs, t.timeout, t.on_timeout, t.overlap,
                 t.catch_up, t.catch_up_window, t.priority, t."group", t.jitter, t.executor, t.retry_delay,
                 t.schedule, {ZONE} AS timezone, t.enabled, t.once, UTC(t.starts_at) AS starts_at,
-                UTC(t.ends_at) AS ends_at, UTC(t.restarted_at) AS restarted_at, t.closures,
+                UTC(t.ends_at) AS ends_at, UTC(t.restarted_at) AS restarted_at,
+                t.on_closed_day, k.weekdays, k.country, k.subdivision, k.categories, k.closed, k."open",
+                c.closed_days,
                 UTC(c.next_at) AS next_at, UTC(c.last_at) AS last_at, c.done, c.problem, {EDITED} AS edited,
                 (SELECT MAX(CASE WHEN for_each THEN prerequisite_id ELSE 0 END) FROM {{dependency}}
                     WHERE task_id = t.id) AS source,
                 (SELECT MAX(CASE WHEN for_each THEN 1 ELSE 0 END) FROM {{dependency}}
                     WHERE prerequisite_id = t.id) AS is_source
             FROM {{task}} t LEFT JOIN {{cursor}} c ON c.task_id = t.id AND c.task_id IN ({{ids}})
+            LEFT JOIN {{calendar}} k ON k.id = t.calendar_id
             WHERE t.id IN ({{ids}})""",
             [settings.TIME_ZONE] * 2,
             task_ids,
         )
         applied = self.sql.select(
             """SELECT task_id, schedule, timezone, enabled, once, UTC(starts_at) AS starts_at,
-                UTC(ends_at) AS ends_at, UTC(restarted_at) AS restarted_at, closures
+                UTC(ends_at) AS ends_at, UTC(restarted_at) AS restarted_at, closed_days
             FROM {cursor} WHERE task_id IN ({ids})""",
             ids=[row.id for row in rows if row.edited],
         )
-        earlier = {row.task_id: _timing(row) for row in applied}
+        earlier = {row.task_id: _timing(row, row.closed_days) for row in applied}
         return {row.id: _task_row(row, earlier.get(row.id)) for row in rows}
 
     def names(self, task_ids: Iterable[int]) -> dict[int, str]:
@@ -90,7 +93,7 @@ class TaskStore:
 
     def edited(self, low: int, high: int) -> list[int]:
         """The tasks in this range of ids whose timing is not what their cursor was computed from."""
-        return self.sql.column(
+        return with_old_calendar(Task.objects.filter(pk__range=(low, high))) + self.sql.column(
             f"""SELECT t.id FROM {{task}} t LEFT JOIN {{cursor}} c
                 ON c.task_id = t.id AND c.task_id BETWEEN %s AND %s
             WHERE t.id BETWEEN %s AND %s AND (c.task_id IS NULL OR {EDITED})""",
@@ -170,7 +173,7 @@ class TaskStore:
         return free
 
 
-def _timing(row: Any) -> ScheduleSpec:
+def _timing(row: Any, closed_days: str) -> ScheduleSpec:
     return ScheduleSpec(
         row.schedule,
         row.timezone,
@@ -179,16 +182,21 @@ def _timing(row: Any) -> ScheduleSpec:
         instant(row.starts_at),
         instant(row.ends_at),
         instant(row.restarted_at),
-        row.closures,
+        closed_days,
     )
 
 
 def _task_row(row: Any, earlier: ScheduleSpec | None) -> TaskRow:
     """`earlier` is the timing that the cursor was computed from, if the task has been edited since."""
-    timing, position = _timing(row), None
+    days = tuple(getattr(row, name) for name in DAY_FIELDS)
+    timing = _timing(row, "" if row.weekdays is None else closed_days_text(days, row.on_closed_day))
+    position = None
     if row.done is not None:
+        earlier = earlier or (
+            timing if timing.closed_days == row.closed_days else _timing(row, row.closed_days)
+        )
         position = ScheduleState(
-            earlier or timing, instant(row.next_at), instant(row.last_at), bool(row.done), row.problem
+            earlier, instant(row.next_at), instant(row.last_at), bool(row.done), row.problem
         )
     if type(row.priority) is not int:  # SQLite stores anything
         raise ValueError(f"The priority {row.priority!r} is not a whole number.")

@@ -22,7 +22,6 @@ from django_sched.models import Calendar, Dependency, Run, Task, dependency, loc
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, read, upsert, utcnow, writing
 from django_sched.models.dependency import EDGE_FIELDS
-from django_sched.models.derived import CALENDAR_FIELDS, lock_calendars
 from django_sched.models.fields import StorageCheck
 from django_sched.models.task import FIELDS
 from django_sched.text.user_input import as_text, quoted
@@ -142,11 +141,6 @@ def write(
     changed = {edit.task.pk: edit for edit in edits if edit.changed_fields and edit.task.pk}
     _apply(edits)
     with writing():
-        lock_calendars(
-            edit.task.calendar_id
-            for edit in edits
-            if not (edit.task.pk and CALENDAR_FIELDS.isdisjoint(edit.changed_fields))
-        )
         _insert(new, bulk, progress)
         new_ids = {task.pk for task in new}
         try:

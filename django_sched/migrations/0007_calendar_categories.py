@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.apps.registry import Apps
 from django.db import migrations, models
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
@@ -8,10 +10,9 @@ def recount_positions(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> No
 
     Saying so makes the scheduler move them as after an edit of the calendar, and so none runs twice.
     """
-    cursors = apps.get_model("django_sched", "Cursor")._base_manager.using(schema_editor.connection.alias)
-    cursors.filter(enabled=True, schedule__icontains="BYSETPOS", closures__endswith=";skip").update(
-        closures=""
-    )
+    model: Any = apps.get_model("django_sched", "Cursor")
+    cursors = model._base_manager.using(schema_editor.connection.alias).filter(enabled=True)
+    cursors.filter(schedule__icontains="BYSETPOS", closures__endswith=";skip").update(closures="")
 
 
 class Migration(migrations.Migration):

@@ -1,7 +1,6 @@
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -9,43 +8,24 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.models import locks
+from django_sched import schedules
 from django_sched.models.command import notify
-from django_sched.models.database import PrimaryQuerySet, batched, read, utcnow, writing
+from django_sched.models.database import PrimaryQuerySet, read, utcnow, writing
 from django_sched.models.fields import NameField, StorageCheck
-from django_sched.models.task import Task
-from django_sched.rules.timing import ScheduleSpec
+from django_sched.models.task import TIMING_FIELDS, Task
 from django_sched.schedules import ClosedDays, OnClosedDay, calendars, date_lists
 from django_sched.text.user_input import quoted
 
-FIELDS = ("name", "weekdays", "country", "subdivision", "categories", "closed", "open")
+DAY_FIELDS = ("weekdays", "country", "subdivision", "categories", "closed", "open")
+FIELDS = ("name", *DAY_FIELDS)
 
 _DATES_HELP = _(
     "On each line a date or a range, and its name if you like: 2027-12-24..2027-12-31 Winter break"
 )
 
 
-class CalendarQuerySet(PrimaryQuerySet["Calendar"]):
-    def update(self, **values: Any) -> int:
-        """Update, and move the calendars' tasks. `bulk_update` calls this too."""
-        with writing(self.db):
-            ids = list(self.values_list("pk", flat=True))
-            count = super().update(**values)
-            for calendar in Calendar.objects.using(self.db).filter(pk__in=ids).order_by("pk"):
-                calendar.move_tasks()
-        return count
-
-    def bulk_create(self, objs: Iterable["Calendar"], *args: Any, **kwargs: Any) -> list["Calendar"]:
-        """With `update_conflicts` this edits calendars, so their tasks move."""
-        with writing(self.db):
-            made = super().bulk_create(objs, *args, **kwargs)
-            for calendar in Calendar.objects.using(self.db).order_by("pk"):
-                calendar.move_tasks()
-        return made
-
-
 class Calendar(models.Model):
-    """Which days are open for business. Each of its tasks holds a copy, in `Task.closures`."""
+    """Which days are open for business."""
 
     name = NameField(_("name"), max_length=100, unique=True)
     weekdays = models.CharField(
@@ -74,7 +54,7 @@ class Calendar(models.Model):
     closed = models.TextField(_("also closed on"), blank=True, help_text=_DATES_HELP)
     open = models.TextField(_("open even on"), blank=True, help_text=_DATES_HELP)
 
-    objects = CalendarQuerySet.as_manager()
+    objects = PrimaryQuerySet["Calendar"].as_manager()
 
     class Meta:
         verbose_name = _("calendar")
@@ -86,38 +66,27 @@ class Calendar(models.Model):
 
     def save(self, **kwargs: Any) -> None:
         """Save, and move its tasks. Raises `ValidationError` if one of them could no longer fire."""
-        using = kwargs.get("using")
-        with writing(using):
-            super().save(**kwargs)  # waits for those who are giving this calendar to a task
-            Calendar.objects.using(using).get(pk=self.pk).move_tasks()  # as stored, given `update_fields`
-
-    def move_tasks(self) -> None:
-        """Give its tasks the days that it now has. Call it in the transaction that wrote them."""
-        tasks = Task.objects.using(self._state.db)
-        for text, ids in self._outdated(locks.for_update(tasks)).items():
-            for batch in batched(ids):
-                tasks.filter(pk__in=batch).update(closures=text)
-            notify(tasks=ids, using=tasks.db)
+        rows = Calendar.objects.using(kwargs.get("using"))
+        with writing(kwargs.get("using")):
+            before = rows.filter(pk=self.pk).first()
+            super().save(**kwargs)
+            after = rows.get(pk=self.pk)  # as stored, given `update_fields`
+            if before and before.as_text() != after.as_text():
+                after.closed_days()  # raises if it cannot be read
+                notify(tasks=_check_tasks(before, after), using=rows.db)
 
     def clean(self) -> None:
         try:
-            self.closures()
+            self._respell()
         except ValidationError:
             return  # `clean_fields` has reported it
-        if self.pk:
-            self._outdated(Task.objects.all())
+        if before := Calendar.objects.filter(pk=self.pk).first():
+            _check_tasks(before, self)
 
-    def _outdated(self, tasks: models.QuerySet[Task]) -> dict[str, list[int]]:
-        """The ids of this calendar's tasks whose copy differs from it, by the text that they should have."""
-        text_for = cache(lambda policy: str(self.closures(policy)))
-        outdated = defaultdict(list)
-        own = tasks.filter(calendar=self, on_closed_day__in=OnClosedDay.values).order_by("pk")
-        for task in read(own.only("name", "on_closed_day", *ScheduleSpec._fields)):
-            if (text := text_for(task.on_closed_day)) != task.closures and _can_take(task, text):
-                outdated[text].append(task.pk)
-        return outdated
+    def as_text(self, on_closed_day: str = OnClosedDay.SKIP) -> str:
+        return closed_days_text(tuple(getattr(self, name) for name in DAY_FIELDS), on_closed_day)
 
-    def closures(self, on_closed_day: str = OnClosedDay.SKIP) -> ClosedDays:
+    def closed_days(self, on_closed_day: str = OnClosedDay.SKIP) -> ClosedDays:
         """The calendar as a value, for a task with this policy. Errors are keyed by field."""
         errors: dict[str, ValidationError] = {}
 
@@ -146,7 +115,7 @@ class Calendar(models.Model):
     def warnings(self, today: date) -> list[str]:
         """How its coming year may differ from what its owner expects. Errors are for `clean_fields`."""
         try:
-            return self.closures().warnings(today)
+            return self.closed_days().warnings(today)
         except ValidationError:
             return []
 
@@ -172,7 +141,7 @@ class Calendar(models.Model):
         for name in ("closed", "open"):
             if isinstance(typed := getattr(self, name), Iterator):  # it is read twice
                 setattr(self, name, list(islice(typed, 2 * date_lists.MAX_DATES + 1)))
-        value = self.closures()
+        value = self.closed_days()
         self.weekdays = calendars.format_weekdays(value.weekdays) if self.weekdays else ""
         self.country, self.subdivision = value.country, value.subdivision
         self.categories = ",".join(value.categories)
@@ -180,20 +149,46 @@ class Calendar(models.Model):
         self.open = date_lists.format_lines(date_lists.read_lines(self.open))
 
 
-def _can_take(task: Task, text: str) -> bool:
-    """Whether to give a task these closures. Raises `ValidationError` if they would stop it for good.
-
-    A task whose last time has passed keeps its old ones if the new ones would make it invalid.
-    """
+@lru_cache(maxsize=1_024)
+def closed_days_text(columns: tuple[str, ...], on_closed_day: str) -> str:
+    """The text of `ClosedDays` for a calendar's `DAY_FIELDS`. If they are invalid, parsing it says why."""
+    policy = on_closed_day if on_closed_day in OnClosedDay.values else OnClosedDay.SKIP
     try:
-        task.timing._replace(closures=text).parse()
+        return str(Calendar(**dict(zip(DAY_FIELDS, columns, strict=True))).closed_days(policy))
     except ValidationError as error:
+        return calendars.INVALID + " ".join(error.messages)
+
+
+def with_old_calendar(tasks: models.QuerySet[Task]) -> list[int]:
+    """The ids of those tasks whose cursors were computed from other days than their calendars now have."""
+    tasks = tasks.filter(cursor__isnull=False).exclude(calendar=None, cursor__closed_days="").order_by()
+    columns = ("calendar", "on_closed_day", "cursor__closed_days")
+    copies = list(tasks.values_list(*columns).distinct())  # few, since many tasks share a calendar
+    stored = Calendar.objects.in_bulk({pk for pk, _policy, _text in copies if pk})
+    old = {
+        (pk, policy, text)
+        for pk, policy, text in copies
+        if text != (stored[pk].as_text(policy) if pk in stored else "")
+    }
+    return [row[0] for row in tasks.values_list("pk", *columns) if row[1:] in old] if old else []
+
+
+def _check_tasks(before: Calendar, after: Calendar) -> list[int]:
+    """The ids of the calendar's tasks. Raises `ValidationError` if the edit would stop one for good."""
+    tasks = read(before.tasks.order_by("pk").only("name", *TIMING_FIELDS))
+    for task in tasks:
         try:
-            has_times_left = task.timing.parse().next_after(utcnow())
-        except ValidationError:
-            return True  # it is invalid for another reason, and should follow the calendar once mended
-        if has_times_left:
-            message = _("Change the task %(name)s first. %(cause)s")
-            raise ValidationError(message % {"name": quoted(task.name), "cause": error.messages[0]}) from None
+            schedules.parse(task.schedule, task.timezone, after.as_text(task.on_closed_day), task.starts_at)
+        except ValidationError as error:
+            if _has_times_left(task, before):
+                message = _("Change the task %(name)s first. %(cause)s")
+                values = {"name": quoted(task.name), "cause": error.messages[0]}
+                raise ValidationError(message % values) from None
+    return [task.pk for task in tasks]
+
+
+def _has_times_left(task: Task, calendar: Calendar) -> bool:
+    try:
+        return bool(task.timing_with(calendar.as_text(task.on_closed_day)).parse().next_after(utcnow()))
+    except ValidationError:  # it is invalid for another reason
         return False
-    return True

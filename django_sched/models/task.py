@@ -1,6 +1,6 @@
 from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -11,15 +11,58 @@ from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits, schedules
-from django_sched.models import derived, validation
-from django_sched.models.database import Readable, read, utcnow, writing
+from django_sched.models import validation
+from django_sched.models.cursor import forecast
+from django_sched.models.database import PrimaryQuerySet, Readable, batched, read, utcnow, writing
 from django_sched.models.fields import InstantField, NameField, StorageCheck, TextDurationField, one_of
-from django_sched.models.forecast import forecast
-from django_sched.models.tags import TagsField
+from django_sched.models.tags import TagsField, clean_tags, index_tags
 from django_sched.rules.states import CatchUp, Overlap, State
 from django_sched.rules.timing import ScheduleSpec
 
 _to_instant = InstantField().to_python
+
+CALENDAR_FIELDS = frozenset({"calendar", "calendar_id", "on_closed_day"})
+TIMING_FIELDS = (*ScheduleSpec._fields[:-1], "calendar", "on_closed_day")
+"""The fields that `Task.timing` reads."""
+RESUMED = {"paused_with": "", "stays_paused": False}
+"""A resumed task forgets how it was paused."""
+
+
+class TaskQuerySet(PrimaryQuerySet["Task"]):
+    def tagged(self, tags: str | Iterable[str]) -> Self:
+        """The tasks that have this tag, or all of these."""
+        if not (names := clean_tags(tags)):
+            raise ValidationError(_("The tag is blank."))
+        if StorageCheck().problem("".join(names)):
+            return self.none()
+        tasks = self
+        for name in names:
+            tasks = tasks.filter(tag_rows__name=name)
+        return tasks
+
+    def update(self, **values: Any) -> int:
+        """Update, and keep the index of tags right. `bulk_update` calls this too."""
+        if values.get("enabled") is True:
+            values = RESUMED | values
+        if "tags" not in values:
+            return super().update(**values)
+        with writing(self.db):
+            ids = list(self.values_list("pk", flat=True))
+            count = super().update(**values)
+            index_tags(ids, self.db)
+        return count
+
+    def bulk_create(self, objs: Iterable["Task"], *args: Any, **kwargs: Any) -> list["Task"]:
+        tasks, retags = list(objs), "tags" in (kwargs.get("update_fields") or ())
+        with writing(self.db):
+            super().bulk_create(tasks, *args, **kwargs)
+            without_id = {task.name.strip(): task for task in tasks if not task.pk}  # as on MySQL
+            for names in batched(without_id):
+                stored = Task.objects.using(self.db).filter(name__in=names)
+                for name, pk in stored.values_list("name", "pk"):
+                    without_id[name].pk = pk
+            index_tags([task.pk for task in tasks if retags or task.tags], self.db)
+        return tasks
 
 
 def default_overlap(schedule: str) -> str:
@@ -137,14 +180,12 @@ class Task(Readable):
         blank=True,
         help_text=_("Who is told of failures, separated by commas. Blank means the site's ADMINS."),
     )
-    # The text of its calendar's `ClosedDays`, so that the engine needs no join. Empty without a calendar.
-    closures = models.TextField(blank=True, default="", db_default="", editable=False)
     restarted_at = InstantField(_("schedule counted from"), default=utcnow, editable=False)
     # How it was paused: see `pauses`.
     paused_with = models.TextField(blank=True, default="", db_default="", editable=False)
     stays_paused = models.BooleanField(default=False, db_default=False, editable=False)
 
-    objects = derived.TaskQuerySet.as_manager()
+    objects = TaskQuerySet.as_manager()
 
     class Meta:
         verbose_name = _("task")
@@ -161,10 +202,8 @@ class Task(Readable):
         self.overlap = self.overlap or default_overlap(self.schedule)
         validation.localize_period(self)
         with writing(using):
-            if fields is None or not derived.CALENDAR_FIELDS.isdisjoint(fields):
-                derived.lock_calendars([self.calendar_id], using)
             if stored := self.stored(using):
-                for name in ("restarted_at", "closures", *derived.RESUMED):  # this instance may be stale
+                for name in ("restarted_at", *RESUMED):  # this instance may be stale
                     setattr(self, name, getattr(stored, name))
                 also = self.follow_edit(stored, fields)
                 if fields:
@@ -174,16 +213,16 @@ class Task(Readable):
     def follow_edit(self, stored: "Task", fields: Collection[str] | None) -> list[str]:
         """Set what follows from writing these fields (None for all) over `stored`. Returns the names."""
         saved = {*FIELDS, "calendar_id"} if fields is None else {*fields}
-        before, timing = stored.timing, self.timing
+        before, timing = stored.timing_with(""), self.timing_with("")
         after = before._replace(
             **{name: getattr(timing, name) for name in ScheduleSpec._fields if name in saved}
         )
         values: dict[str, Any] = {}
         same_days = (self.calendar_id, self.on_closed_day) == (stored.calendar_id, stored.on_closed_day)
-        if after.restarts(before) or not (same_days or saved.isdisjoint(derived.CALENDAR_FIELDS)):
+        if after.restarts(before) or not (same_days or saved.isdisjoint(CALENDAR_FIELDS)):
             values["restarted_at"] = utcnow()
         if after.enabled and not before.enabled:
-            values |= derived.RESUMED
+            values |= RESUMED
         # The default overlap is stored like any other, so one that nobody has changed follows the schedule.
         old, new = default_overlap(before.schedule), default_overlap(after.schedule)
         if self.overlap == stored.overlap == old != new and "overlap" not in (fields or ()):
@@ -228,7 +267,15 @@ class Task(Readable):
         return {name: problem for name, value in values if value and (problem := check.problem(value))}
 
     @property
+    def closed_days(self) -> str:
+        """The text of its calendar's `ClosedDays`. Empty without a calendar."""
+        return self.calendar.as_text(self.on_closed_day) if self.calendar else ""
+
+    @property
     def timing(self) -> ScheduleSpec:
+        return self.timing_with(self.closed_days)
+
+    def timing_with(self, closed_days: str) -> ScheduleSpec:
         return ScheduleSpec(
             self.schedule,
             self.timezone or settings.TIME_ZONE,
@@ -237,7 +284,7 @@ class Task(Readable):
             self.starts_at and _to_instant(self.starts_at),
             self.ends_at and _to_instant(self.ends_at),
             self.restarted_at,
-            self.closures,
+            closed_days,
         )
 
     @property
@@ -257,10 +304,10 @@ class Task(Readable):
 
 
 @receiver(post_save, sender=Task)
-def _derive(instance: Task, created: bool, update_fields: Any, using: str, **kwargs: Any) -> None:
+def _index_tags(instance: Task, created: bool, update_fields: Any, using: str, **kwargs: Any) -> None:
     """A receiver, because `loaddata` does not call `save`."""
-    if not created or derived.has_derived(instance):
-        derived.derive([instance], update_fields, using)
+    if (instance.tags or not created) and (update_fields is None or "tags" in update_fields):
+        index_tags([instance.pk], using)
 
 
 FIELDS = {field.name: field for field in Task._meta.fields if field.editable and not field.primary_key}

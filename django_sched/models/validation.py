@@ -140,14 +140,14 @@ def _schedule(task: "Task") -> None:
 def parsed_schedule(task: "Task") -> schedules.Schedule:
     """The schedule of a task that may not be saved yet, with its calendar."""
     try:
-        closures = str(task.calendar.closures(task.on_closed_day)) if task.calendar else ""
+        closed_days = str(task.calendar.closed_days(task.on_closed_day)) if task.calendar else ""
     except ObjectDoesNotExist:
         raise ValidationError(_("That calendar has been deleted.")) from None
     except ValidationError as error:
         raise ValidationError(" ".join(error.messages)) from None
-    if not closures and task.on_closed_day != schedules.OnClosedDay.SKIP:
+    if not closed_days and task.on_closed_day != schedules.OnClosedDay.SKIP:
         raise ValidationError(_("Only a task with a calendar has closed days."), code="on_closed_day")
-    return schedules.parse(task.schedule, task.timezone, closures, task.starts_at)
+    return schedules.parse(task.schedule, task.timezone, closed_days, task.starts_at)
 
 
 def _check_year(at: datetime | None) -> None:

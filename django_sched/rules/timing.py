@@ -31,10 +31,10 @@ class ScheduleSpec(NamedTuple):
     starts_at: datetime | None
     ends_at: datetime | None
     restarted_at: datetime
-    closures: str = ""
+    closed_days: str = ""
 
     def parse(self) -> schedules.Schedule:
-        return schedules.parse(self.schedule, self.timezone, self.closures, self.starts_at)
+        return schedules.parse(self.schedule, self.timezone, self.closed_days, self.starts_at, is_stored=True)
 
     def clip(self, at: datetime | None) -> datetime | None:
         return None if at and self.ends_at and at > self.ends_at else at
@@ -45,8 +45,8 @@ class ScheduleSpec(NamedTuple):
     def restarts(self, before: "ScheduleSpec") -> bool:
         """Whether changing from `before` to this starts the schedule afresh."""
         return (self.enabled and not before.enabled) or (
-            (self.schedule, self.timezone, self.starts_at, self.closures)
-            != (before.schedule, before.timezone, before.starts_at, before.closures)
+            (self.schedule, self.timezone, self.starts_at, self.closed_days)
+            != (before.schedule, before.timezone, before.starts_at, before.closed_days)
         )
 
 
@@ -120,7 +120,7 @@ def _has_only_a_new_calendar(old: ScheduleState, timing: ScheduleSpec, now: date
     """Whether a task that is firing as usual differs from its cursor in nothing but the calendar."""
     if not timing.enabled or old.done or old.problem or is_ahead(old.last_at or timing.restarted_at, now):
         return False
-    return old.timing != timing and old.timing == timing._replace(closures=old.timing.closures)
+    return old.timing != timing and old.timing == timing._replace(closed_days=old.timing.closed_days)
 
 
 def _first_not_run(old: ScheduleState, timing: ScheduleSpec, now: datetime) -> datetime | None:

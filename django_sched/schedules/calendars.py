@@ -25,6 +25,8 @@ from django_sched.text.user_input import quoted, tidy
 MONDAY_TO_FRIDAY = frozenset({1, 2, 3, 4, 5})
 RENAMED = {("FR", "ges"): "6AE"}
 """Subdivisions that `holidays` still accepts by their old codes, but then without their holidays."""
+INVALID = "!"
+"""In place of a calendar's text, this comes before the reason why it cannot be read."""
 SOME_YEAR = 2026
 DAYS_NAMED = 6
 
@@ -39,7 +41,7 @@ class OnClosedDay(TextChoices):
 class ClosedDays:
     """A calendar's closed days, and what happens to an occurrence on one.
 
-    `str()` gives the text that tasks store, such as "1,2,3,4,5;DE;BY;20271224,20271231;;next".
+    `str()` gives the text that cursors store, such as "1,2,3,4,5;DE;BY;20271224,20271231;;next".
     """
 
     weekdays: frozenset[int]
@@ -64,6 +66,8 @@ class ClosedDays:
     @lru_cache(maxsize=256)
     def parse(text: str) -> "ClosedDays":
         """The value whose `str()` is this text."""
+        if text.startswith(INVALID):
+            raise ValidationError(_("Its calendar cannot be read: %s") % text.removeprefix(INVALID))
         try:
             weekdays, country, subdivision, closed, opened, policy, *categories = text.split(";")
             return ClosedDays(
@@ -253,53 +257,59 @@ def _holidays_package() -> Any:
     return holidays
 
 
-def on_open_days(schedule: Schedule, closures: ClosedDays) -> Schedule:
+def on_open_days(schedule: Schedule, closed_days: ClosedDays) -> Schedule:
     """The schedule with its occurrences on closed days dropped or moved."""
     if isinstance(schedule, WallClock):
-        schedule = replace(schedule, pattern=OpenDaysPattern(schedule.pattern, closures))
-        if not schedule.ever_fires():
-            raise _never_fires()
-    elif isinstance(schedule, At):
+        return replace(schedule, pattern=OpenDaysPattern(schedule.pattern, closed_days))
+    if isinstance(schedule, At):
         wall = schedule.instant.astimezone(schedule.zone)
-        if not (day := closures.moved(wall.date())):
-            raise _never_fires()
+        if not (day := closed_days.moved(wall.date())):
+            return AtClosedDay(schedule.text, schedule.zone, schedule.instant)
         if day != wall.date():
             return replace(schedule, instant=one_instant(datetime.combine(day, wall.time()), schedule.zone))
     elif isinstance(schedule, Every):
-        if closures.on_closed_day != OnClosedDay.SKIP:
+        if closed_days.on_closed_day != OnClosedDay.SKIP:
             message = _("An interval can skip closed days, but not move. To move runs, use cron or a rule.")
             raise ValidationError(message, code="on_closed_day")
-        return EveryOnOpenDays(schedule.text, schedule.zone, schedule.step, closures)
+        return EveryOnOpenDays(schedule.text, schedule.zone, schedule.step, closed_days)
     elif schedule.kind == "after":
         message = _("An @after task runs whenever its prerequisites do. Give the calendar to them instead.")
         raise ValidationError(message, code="calendar")
     return schedule
 
 
-def _never_fires() -> ValidationError:
-    message = _("This never fires: the calendar is closed on all of its days.")
-    return ValidationError(message, code="calendar")
+class AtClosedDay(At):
+    """A single time that is skipped."""
+
+    def ever_fires(self) -> bool:
+        return False
+
+    def _next(self, t: datetime) -> None:
+        return None
+
+    def _latest(self, t: datetime, anchor: datetime | None) -> None:
+        return None
 
 
 class OpenDaysPattern(Pattern):
-    def __init__(self, pattern: Pattern, closures: ClosedDays) -> None:
-        if isinstance(pattern, RulePattern) and closures.on_closed_day == OnClosedDay.SKIP:
-            pattern = RulePattern(pattern.rule, counted=closures.is_open)
-        self.pattern, self.closures = pattern, closures
+    def __init__(self, pattern: Pattern, closed_days: ClosedDays) -> None:
+        if isinstance(pattern, RulePattern) and closed_days.on_closed_day == OnClosedDay.SKIP:
+            pattern = RulePattern(pattern.rule, counted=closed_days.is_open)
+        self.pattern, self.closed_days = pattern, closed_days
         self.follows_clock_changes = pattern.follows_clock_changes
         if pattern.first_day != date.min:
-            self.first_day = min(pattern.first_day, closures.moved(pattern.first_day) or date.max)
+            self.first_day = min(pattern.first_day, closed_days.moved(pattern.first_day) or date.max)
         if pattern.last_day != date.max:
-            self.last_day = max(pattern.last_day, closures.moved(pattern.last_day) or date.min)
+            self.last_day = max(pattern.last_day, closed_days.moved(pattern.last_day) or date.min)
 
     def describe(self) -> str:
-        return f"{self.pattern.describe()}, {self.closures.describe()}"
+        return f"{self.pattern.describe()}, {self.closed_days.describe()}"
 
     def times_on(self, day: date) -> Sequence[int]:
         times = self.pattern.times_on(day)
-        if self.closures.on_closed_day == OnClosedDay.SKIP:
-            return times if times and self.closures.is_open(day) else ()
-        if not self.closures.is_open(day):
+        if self.closed_days.on_closed_day == OnClosedDay.SKIP:
+            return times if times and self.closed_days.is_open(day) else ()
+        if not self.closed_days.is_open(day):
             return ()
         for closed in self._moved_to(day):
             if (moved := self.pattern.times_on(closed)) and moved is not times:
@@ -315,15 +325,15 @@ class OpenDaysPattern(Pattern):
         ]
 
     def time_of(self, occurrence: Any) -> datetime | None:
-        if (wall := self.pattern.time_of(occurrence)) and (day := self.closures.moved(wall.date())):
+        if (wall := self.pattern.time_of(occurrence)) and (day := self.closed_days.moved(wall.date())):
             return datetime.combine(day, wall.time())
         return None
 
     def _moved_to(self, day: date) -> Iterator[date]:
         """The closed days just before or just after this open day, whose occurrences it takes."""
-        if self.closures.on_closed_day != OnClosedDay.SKIP:
-            step = -DAY if self.closures.on_closed_day == OnClosedDay.NEXT else DAY
-            while not self.closures.is_open(day := day + step):
+        if self.closed_days.on_closed_day != OnClosedDay.SKIP:
+            step = -DAY if self.closed_days.on_closed_day == OnClosedDay.NEXT else DAY
+            while not self.closed_days.is_open(day := day + step):
                 yield day
 
 
@@ -331,14 +341,14 @@ class OpenDaysPattern(Pattern):
 class EveryOnOpenDays(Every):
     """An interval that keeps counting on closed days, and does not fire on them."""
 
-    closures: ClosedDays
+    closed_days: ClosedDays
 
     def describe(self) -> str:
-        return f"{super().describe()}, {self.closures.describe()}"
+        return f"{super().describe()}, {self.closed_days.describe()}"
 
     def _next(self, t: datetime) -> datetime | None:
         at = t + self.step
-        while not self.closures.is_open(day := at.astimezone(self.zone).date()):
+        while not self.closed_days.is_open(day := at.astimezone(self.zone).date()):
             if at - t > HORIZON:
                 return None
             at += max(self._steps_to(day + DAY, at), 1) * self.step
@@ -364,7 +374,7 @@ class EveryOnOpenDays(Every):
         while end > 1:
             day = (first + (end - 1) * self.step).astimezone(self.zone).date()
             start = min(max(self._steps_to(day, first), 1), end - 1)
-            if self.closures.is_open(day):
+            if self.closed_days.is_open(day):
                 yield range(start, end)
             end = start
 

@@ -34,8 +34,15 @@ class Schedule(ABC):
     def interval(self) -> timedelta | None:
         return None
 
+    @property
+    def is_endless(self) -> bool:
+        return False
+
     @abstractmethod
     def describe(self) -> str: ...
+
+    def ever_fires(self) -> bool:
+        return True
 
     def next_after(self, t: datetime) -> datetime | None:
         """The first fire time strictly after `t`, if there is one."""
@@ -203,6 +210,10 @@ def _passed(times: Sequence[int], wall: datetime) -> int:
 @dataclass(frozen=True)
 class WallClock(Schedule):
     pattern: Pattern
+
+    @property
+    def is_endless(self) -> bool:
+        return self.pattern.last_day == date.max
 
     def describe(self) -> str:
         return self.pattern.describe()

@@ -44,10 +44,18 @@ _DESCRIPTOR = re.compile(r"@ ?([a-z]*) ?(.*)", re.ASCII | re.IGNORECASE)
 _MOMENT = re.compile(r"\d{4}-\d\d?-\d\d?[ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?(Z|[+-]\d\d(:?\d\d)?)?", re.ASCII)
 
 
-def parse(text: str, timezone: str = "", calendar: str = "", starts_at: datetime | None = None) -> Schedule:
+def parse(
+    text: str,
+    timezone: str = "",
+    calendar: str = "",
+    starts_at: datetime | None = None,
+    *,
+    is_stored: bool = False,
+) -> Schedule:
     """The schedule in this zone, or in `settings.TIME_ZONE` if it is blank.
 
     `calendar` is the text of a `ClosedDays`. `starts_at` is only used as the start of a rule without DTSTART.
+    A calendar may close all the days of a stored schedule that has an end, such as an @at that has passed.
     """
     if not isinstance(text, str):
         hint = " " + _("For a single time, use @at or api.run_at.") if isinstance(text, datetime) else ""
@@ -56,7 +64,12 @@ def parse(text: str, timezone: str = "", calendar: str = "", starts_at: datetime
         raise ValidationError(_("A schedule can have at most %d characters.") % limits.SCHEDULE_LENGTH)
     if starts_at and (_kind_of(text) != "rule" or "DTSTART" in text.upper()):
         starts_at = None  # so that tasks with different starts share one cached schedule
-    return _check_interval(_parse(text, timezone or settings.TIME_ZONE, calendar, starts_at))
+    schedule = _parse(text, timezone or settings.TIME_ZONE, calendar, starts_at)
+    if calendar and (schedule.is_endless or not is_stored) and not schedule.ever_fires():
+        raise ValidationError(
+            _("This never fires: the calendar is closed on all of its days."), code="calendar"
+        )
+    return _check_interval(schedule)
 
 
 def _check_interval(schedule: Schedule) -> Schedule:

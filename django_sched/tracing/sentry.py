@@ -167,7 +167,7 @@ def monitor_config(task: "Task") -> Any:
     """What Sentry needs to create the monitor, or None if it has no way to write the schedule."""
     schedule = task.timing.parse()
     when: dict[str, Any]
-    if task.closures or task.once:
+    if task.closed_days or task.once:
         return None
     if isinstance(pattern := getattr(schedule, "pattern", None), CronPattern):
         if set(pattern.line.text) & set("L#"):  # dialects differ on these

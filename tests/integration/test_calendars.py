@@ -8,7 +8,8 @@ from django.db import connection, connections
 from django.db.models import ProtectedError
 
 from django_sched import api, testing
-from django_sched.models import Calendar, Command, Task
+from django_sched.models import Calendar, Command, Cursor, Task
+from django_sched.models.calendar import with_old_calendar
 from tests.commands import sched
 from tests.integration.admin_pages import url, visit
 
@@ -97,7 +98,7 @@ def test_a_stale_task_does_not_bring_back_the_old_days():
     stale = add("@daily")
     calendar = api.add_calendar("office", weekdays="sat")
     stale.save()
-    assert Task.objects.get().closures == str(calendar.closures())
+    assert Task.objects.get().closed_days == str(calendar.closed_days())
 
 
 def test_an_edit_that_would_stop_a_task_for_good_is_refused():
@@ -132,9 +133,9 @@ def test_concurrent_edits_and_additions_leave_every_task_up_to_date():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(edit_and_add, range(1, 21)))
-    assert (
-        list(Task.objects.values_list("closures", flat=True)) == [str(Calendar.objects.get().closures())] * 20
-    )
+    assert [task.closed_days for task in Task.objects.all()] == [
+        str(Calendar.objects.get().closed_days())
+    ] * 20
 
 
 def test_an_upsert_moves_the_tasks():
@@ -182,3 +183,38 @@ def test_the_form_takes_categories_and_names(admin_client):
     page = admin_client.get(url("calendar_change", Calendar.objects.get()), {"year": 2030}).content.decode()
     assert "Wed 2 Jan</strong>: &lt;b&gt;Stocktaking" in page
     assert "Tue 24 Dec</strong>" in page
+
+
+def test_the_sweep_finds_an_edit_that_sent_no_signal(world):
+    api.add_calendar("office", weekdays="sun")
+    world.add("one", "0 9 * * *", calendar="office")
+    world.advance("1m")
+    Calendar.objects.update(weekdays="mon-sun")
+    for _part in range(3):  # each sweep looks at a third of the tasks
+        world.settle(sweep=True)
+    assert Cursor.objects.get().next_at == datetime.fromisoformat("2030-01-01 09:00Z")
+
+
+def test_copies_that_differ_only_at_their_ends_are_told_apart(world):
+    api.add_calendar("office", closed="2031-01-01..2033-01-01")
+    tasks = [world.add(name, "0 9 * * *", calendar="office") for name in "abc"]
+    world.advance("1m")
+    assert with_old_calendar(Task.objects.all()) == []
+    Cursor.objects.filter(task=tasks[1]).update(
+        closed_days=tasks[1].closed_days.replace("20330101", "20330102")
+    )
+    assert with_old_calendar(Task.objects.all()) == [tasks[1].pk]
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"), [({"closed": "soon"}, "not a date"), ({"weekdays": "sat"}, "never")]
+)
+def test_a_bad_edit_that_was_not_checked_stops_its_tasks_until_it_is_mended(world, edit, words):
+    api.add_calendar("office")
+    world.add("one", "0 9 * * mon-fri", calendar="office")
+    Calendar.objects.update(**edit)
+    world.advance("1d")
+    assert (len(world.runs("one")), words in Cursor.objects.get().problem) == (0, True)
+    api.add_calendar("office")
+    world.advance("1d")
+    assert len(world.runs("one")) == 1

@@ -190,7 +190,7 @@ def test_no_task_keeps_an_old_copy_of_a_calendar_that_is_edited_meanwhile():
         edit = partial(api.add_calendar, "office", closed=[f"2030-01-0{day}"])
         together(edit, stale.save, *(partial(add, f"{day} {n}", calendar="office") for n in range(3)))
 
-        assert set(Task.objects.values_list("closures", flat=True)) == {f"1,2,3,4,5;;;2030010{day};;skip"}
+        assert {task.closed_days for task in Task.objects.all()} == {f"1,2,3,4,5;;;2030010{day};;skip"}
 
 
 def test_a_task_is_not_deleted_while_another_is_given_it_as_prerequisite():

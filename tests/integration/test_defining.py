@@ -97,13 +97,13 @@ def test_declarations_carry_the_new_options(deploy):  # noqa: F811
         job("page", '"@after", after=api.Wait(each, on_failure="only", needs="all")'),
     )
     assert deploy(*jobs) == []
-    assert (edges("each"), api.get_task("source").closures) == ({"source": True}, "1,2,3,4,5;;;;;next")
+    assert (edges("each"), api.get_task("source").closed_days) == ({"source": True}, "1,2,3,4,5;;;;;next")
     assert api.get_task("page").dependencies.values_list("on_failure", "needs").get() == ("only", "all")
     assert overridden("source") == overridden("each") == overridden("page") == []
 
     edit("source", tags=["c"], calendar=api.add_calendar("shop", weekdays="mon-sat"))
     assert declarations.reset("source") == ["tags", "calendar"]
-    assert Task.objects.tagged("a").get().closures == "1,2,3,4,5;;;;;next"
+    assert Task.objects.tagged("a").get().closed_days == "1,2,3,4,5;;;;;next"
 
 
 def test_a_declared_calendar_is_checked_when_it_is_stored(deploy):  # noqa: F811
@@ -186,7 +186,7 @@ def test_an_export_carries_fan_outs_tags_and_the_calendars_of_its_tasks(tmp_path
     assert imported("json", str(path)) == [("created", "")] * 3
     assert imported("json", str(path)) == [("unchanged", "")] * 3
     assert sched("export", "--tag", "a").out == path.read_text()
-    assert (api.get_task("source").closures, edges("each")) == (source.closures, {"source": True})
+    assert (api.get_task("source").closed_days, edges("each")) == (source.closed_days, {"source": True})
 
 
 def test_an_import_refuses_a_bad_or_unknown_calendar(load):
@@ -284,9 +284,9 @@ def test_every_way_of_writing_copies_the_calendar_as_it_is_stored(give):
     api.add_calendar("office", weekdays="mon")
 
     give(task, stale)
-    assert api.get_task("one").closures == "1;;;;;skip"
+    assert api.get_task("one").closed_days == "1;;;;;skip"
     give(task, None)
-    assert api.get_task("one").closures == ""
+    assert api.get_task("one").closed_days == ""
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def is_open(made, text):
 def test_without_weekdays_the_open_days_are_the_packages_working_days(region):
     country, _space, subdivision = region.partition(" ")
     theirs = holidays.country_holidays(country, subdivision or None, range(2010, 2030))
-    ours = calendar(country=country, subdivision=subdivision).closures()
+    ours = calendar(country=country, subdivision=subdivision).closed_days()
     every_day = [date(2011, 1, 1) + timedelta(number) for number in range(17 * 365)]
     assert [each for each in every_day if ours.is_open(each) != theirs.is_working_day(each)] == []
 
@@ -204,7 +204,7 @@ def test_an_edit_of_the_calendar_neither_repeats_nor_loses_an_occurrence(
     schedule, policy, now, closed, expected
 ):
     def timing(**fields):
-        text = str(calendar(**fields).closures(policy))
+        text = str(calendar(**fields).closed_days(policy))
         return ScheduleSpec(schedule, "UTC", True, False, None, None, datetime(2027, 1, 1, tzinfo=UTC), text)
 
     now, before = at(f"2027-{now}Z"), timing().parse()
@@ -219,5 +219,5 @@ def test_a_position_that_was_counted_over_all_days_runs_once(now, expected):
     now, start = at(f"2027-{now}Z"), datetime(2027, 1, 1, tzinfo=UTC)
     old = ScheduleSpec(THIRD_WEEKDAY, "UTC", True, False, None, None, start)
     position = ScheduleState(old, old.parse().next_after(now), old.parse().latest_at_or_before(now))
-    new = old._replace(closures=str(calendar(country="US").closures()))
+    new = old._replace(closed_days=str(calendar(country="US").closed_days()))
     assert reposition(position, new, now)[0].next_at == at(f"2027-{expected} 09:00Z")
