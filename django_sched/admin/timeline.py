@@ -21,10 +21,9 @@ from django.utils.safestring import SafeString
 from django_sched.admin import history, status
 from django_sched.admin.charts import percent
 from django_sched.admin.graph import all_edges, followers, resolver
-from django_sched.engine import policies
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import batched, utcnow
-from django_sched.rules import graph
+from django_sched.rules import graph, policies
 from django_sched.rules.states import State
 from django_sched.rules.timelines import Timeline
 from django_sched.rules.timing import INSTANT, ScheduleSpec, ScheduleState

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from django_sched.db.tasks import Move
-from django_sched.engine import policies
 from django_sched.engine.occurrences import Occurrences
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Tick
+from django_sched.rules import policies
 from django_sched.rules.heap import IndexedHeap
 from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import Trigger

@@ -11,12 +11,11 @@ from django_sched import limits
 from django_sched.db.dependencies import DependencyResolver
 from django_sched.db.runs import SCHEDULED_RUN
 from django_sched.db.tasks import Move
-from django_sched.engine import policies
-from django_sched.engine.policies import Admission
 from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Quarantine
-from django_sched.rules import fan_out, pairing
+from django_sched.rules import fan_out, pairing, policies
+from django_sched.rules.policies import Admission
 from django_sched.rules.rows import Ending, RunRow, RunSummary, TaskRow
 from django_sched.rules.states import NEVER_RAN, Reason, State, Trigger
 from django_sched.rules.timing import INSTANT, SkippedRange

@@ -12,14 +12,14 @@ from django_sched import conf, schedules
 from django_sched.db.dependencies import DependencyResolver
 from django_sched.db.sql import to_json
 from django_sched.db.tasks import Move
-from django_sched.engine import policies, recorder
+from django_sched.engine import recorder
 from django_sched.engine.due import DueHeap, OneOffs
 from django_sched.engine.occurrences import Occurrences
 from django_sched.engine.reader import Reader, Rows
 from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import FreeWorkers, Groups, RunQueue, order_to_add
 from django_sched.engine.tick import Tick
-from django_sched.rules import prerequisites, timing
+from django_sched.rules import policies, prerequisites, timing
 from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import Reason, State, Trigger
 from django_sched.rules.timing import ScheduleState, SkippedRange

@@ -10,11 +10,11 @@ from django.utils.translation import gettext as _
 from django_sched import conf
 from django_sched.db.sql import Values
 from django_sched.db.tasks import Move
-from django_sched.engine import policies
 from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Outcome
 from django_sched.models import AlertCandidate
 from django_sched.models.command import notify
+from django_sched.rules import policies
 from django_sched.rules.rows import Ending, RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.rules.timing import is_ahead

@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from itertools import count, islice
 from typing import NamedTuple
 
-from django_sched.engine import policies
+from django_sched.rules import policies
 from django_sched.rules.heap import IndexedHeap
 from django_sched.rules.prerequisites import Waiting
 from django_sched.rules.rows import NO_WAIT_REASON, Phase, RunRow, TaskRow, WaitReason
