@@ -221,7 +221,8 @@ def inputs(tasks: TaskGraph, run: RunRow, edge: Edge, past: Past, since: datetim
     times = [latest]
     if since and latest and task and not task.runs_once:
         if edge.needs == Needs.ALL:
-            times = [*_all_times(run, past, since)]
+            # Without a run before it, the period may only look empty: its runs may have been pruned.
+            times = [*_all_times(run, past, since)] or ([] if past.at(latest) else [latest])
         elif past.history and not run.is_extra:
             failed = [other for other in past.usable_by(run, since, run.scheduled_for) if other.may_fail]
             times = [failed[-1].scheduled_for if failed else latest]

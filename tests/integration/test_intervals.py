@@ -197,6 +197,24 @@ def test_a_period_in_which_the_prerequisite_is_not_due_has_no_inputs(world):
     assert [seen_by(run).results["load"] for run in world.runs("total")] == [[2], []]
 
 
+def test_a_period_whose_inputs_are_gone_is_not_taken_for_an_empty_one(world):
+    add(world, "total", "0 */6 * * *", after=Wait(add(world, "load", "@hourly"), needs="all"))
+    world.advance("13h")
+    Run.objects.filter(task__name="load", scheduled_for__lt=START + 10 * HOUR).delete()  # as pruning does
+    add(world, "load", "@weekly")
+    api.retry(world.runs("total")[0], rerun=True)
+    world.settle()
+    assert world.history("total")[1] == "360 prerequisite_missing #2"
+
+
+def test_a_follower_that_is_given_another_prerequisite_goes_on_where_it_was(world, night):
+    add(world, "other", "@hourly")
+    world.advance("4h30m")
+    add(world, "follower", "@after", after="other")
+    world.advance("1h")
+    assert intervals(world, "follower") == [(-22, 2), (2, 5)]
+
+
 def test_each_missed_occurrence_keeps_its_place_in_the_results(world):
     add(world, "total", "@daily", after=Wait(add(world, "load", "@hourly"), needs="all", on_failure="skip"))
     world.advance("2h30m")
