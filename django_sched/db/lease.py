@@ -43,13 +43,13 @@ class LeaseStore:
         now = DatabaseTime()
         vacant = Q(holder=self.owner) | Q(expires__lt=now) | Q(expires__gt=now + self.seconds + AHEAD_SECONDS)
         lease = Lease.objects.filter(name=Lease.SCHEDULER)
-        # Read first, so that a standby does not wait for the row that the leader locks in every turn.
+        # Read first, so that a standby does not wait for the row that the leader locks in every tick.
         if lease.exclude(vacant).exists():
             return False
         if not lease.exists():
             Lease.objects.bulk_create([Lease(name=Lease.SCHEDULER)], ignore_conflicts=True)
         if not lease.select_for_update(skip_locked=self.sql.can_skip_locked).values_list("pk"):
-            return False  # its holder is in the middle of a turn
+            return False  # its holder is in the middle of a tick
         ours = {"holder": self.owner, "expires": now + self.seconds, "commits": self._commits + 1}
         return bool(lease.filter(vacant).update(**ours))
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.db import Error as DatabaseError
@@ -68,21 +68,25 @@ class Session:
         return self.is_connected and bool(self.sql.connection.is_usable())
 
     @contextmanager
-    def transaction(self, *, only_batch: bool = False, nowait: bool = False) -> Iterator[WriteBatch]:
+    def transaction(
+        self, *, single_trip: bool = False, reads: bool = True, nowait: bool = False
+    ) -> Iterator[WriteBatch]:
         """Commit what is written inside.
 
-        `only_batch`: the batch's writes are the only queries, so they may be sent in a single trip.
+        `single_trip`: nothing needs the batch's writes before the end, so they may be sent together. If there
+        are no `reads` or other queries either, that one trip is the whole transaction.
         `nowait`: a write to a locked row raises `Locked` at once.
         """
         usual_wait = LOCK_WAIT if self._vendor.waits_long_for_locks else None
         self.sql.lock_wait = 0 if nowait else usual_wait
-        if only_batch and self._vendor.has_single_trip:
-            batch = SingleTripBatch(self.sql, self._prepared)
-            yield batch
-            batch.send()
-            return
-        with self._vendor.session_transaction(writing(self.sql.connection.alias)):
-            yield WriteBatch(self.sql)
+        transaction = self._vendor.session_transaction(writing(self.sql.connection.alias))
+        if single_trip and self._vendor.has_single_trip:
+            with transaction if reads else nullcontext():
+                yield (batch := SingleTripBatch(self.sql, self._prepared))
+                batch.send()
+        else:
+            with transaction:
+                yield WriteBatch(self.sql)
 
     def check_tables(self) -> None:
         """Raise if a whole table cannot be used, which is no task's fault. Later writes then fail sooner."""

@@ -46,7 +46,7 @@ class Occurrences:
 
     @property
     def is_full(self) -> bool:
-        """Whether the rest should be left to the next turn."""
+        """Whether the rest should be left to the next tick."""
         return len(self.decisions.new) >= RUNS_PER_STEP
 
     def room_to_catch_up(self, task: TaskRow) -> int:

@@ -93,16 +93,20 @@ class Owner:
     def tick(self, agenda: Agenda, now: datetime, *, only_claims: bool = False) -> Iterator[Tick]:
         """One transaction. The jobs that it claims start after its commit.
 
-        `only_claims` promises that the caller will read nothing, unless `tick.is_routine` is false. If the
-        runner too has only successes to record, PostgreSQL gets the whole transaction in one round trip.
+        `only_claims` says that the caller has nothing to plan. If the runner too has only successes to
+        record, the tick is routine, and PostgreSQL gets its writes in one round trip.
         """
         self.runner.collect()
         quarantine = self._quarantine.for_tick(now, after_failure=bool(self._failures))
         if self._failures or agenda.sweep:  # a tick that we gave up on may have reached the database late
             self.runner.doubt()
         is_routine = only_claims and self.runner.is_routine and not (any(agenda) or quarantine.in_savepoints)
+        # A remote worker has to lock a run before it claims it. A leader knows which are free.
+        transaction = self.session.transaction(
+            single_trip=is_routine, reads=self._remote, nowait=quarantine.in_savepoints
+        )
         try:
-            with self.session.transaction(only_batch=is_routine, nowait=quarantine.in_savepoints) as batch:
+            with transaction as batch:
                 yield (tick := Tick(self._store, batch, quarantine, agenda, now, is_routine))
                 if agenda.edits:
                     self.runner.stop_unwanted(tick)

@@ -71,7 +71,7 @@ class Tick:
     agenda: Agenda
     now: datetime
     is_routine: bool = False
-    """Whether it only records successes and claims runs. It must then make no query outside `batch`."""
+    """Whether it only records successes and claims runs. A leader then makes no query outside `batch`."""
 
     # What the planner has to hear of, by id.
     completed_runs: list[int] = field(default_factory=list)

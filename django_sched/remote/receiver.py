@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from itertools import groupby
+from itertools import groupby, islice
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -38,6 +38,8 @@ LISTED = 500
 """Waiting runs whose ids are read at once."""
 BATCH = 100
 """Those of them that are read in full at once, from the second run onwards."""
+TRIED_FIRST = 4
+"""The next run is usually among the first few of its batch, and a query for few takes half as long."""
 
 _idle: list["Receiver"] = []
 """One is made for each message that this process handles at once, and kept with its warm pool."""
@@ -143,8 +145,7 @@ class RemoteWorker:
                 self._runner.interrupt()
             try:
                 with self._watchdog.watching():
-                    is_busy = self._untold or time.monotonic() < began + SLICE
-                    agenda = self._owner.wait(0 if not has_looked else QUICK_BEAT if is_busy else SLOW_BEAT)
+                    agenda = self._owner.wait(self._beat_every(began) if has_looked else 0)
                     may_claim = not has_looked or time.monotonic() < began + SLICE
                     self._tick(agenda, waiting, may_claim=may_claim and not self._control.stopping)
                 has_looked = True
@@ -166,7 +167,7 @@ class RemoteWorker:
         self._reporter.stop()
 
     def _tick(self, agenda: Agenda, waiting: "WaitingRuns", *, may_claim: bool) -> None:
-        with self._owner.tick(agenda, utcnow()) as tick:
+        with self._owner.tick(agenda, utcnow(), only_claims=True) as tick:
             if agenda.beat:
                 self._owner.beat()
                 waiting.forget_rows()
@@ -187,6 +188,9 @@ class RemoteWorker:
             self._runner.claim(tick, [run])
             claimed.append(run.id)
         return claimed
+
+    def _beat_every(self, began: float) -> float:
+        return QUICK_BEAT if self._untold or time.monotonic() < began + SLICE else SLOW_BEAT
 
     def _give_up_if_cut_off(self, began: float) -> None:
         """A run that was never claimed gets another message, and one that is left behind ends as lost."""
@@ -223,8 +227,8 @@ class WaitingRuns:
 
     def _lock_listed(self, tick: Tick) -> Iterator[RunRow]:
         while self._batches:
-            batch = self._batches[0]
-            if not (row := SentRuns(tick.store.sql).lock_first(batch)):
+            batch, sent = self._batches[0], SentRuns(tick.store.sql)
+            if not (row := sent.lock_first(islice(batch, TRIED_FIRST)) or sent.lock_first(batch)):
                 del self._batches[0]
                 continue
             if not _is_as_read(row, self._rows.get(row.id)):

@@ -30,7 +30,7 @@ class Services:
         return self._versions.is_sound
 
     def committed(self, events: list[Event], *, leading: bool, held: bool) -> None:
-        """Call after each turn's commit. Only a leader knows whether scheduling is `held`."""
+        """Call after each tick's commit. Only a leader knows whether scheduling is `held`."""
         self._reporter.report(events)
         self._alerts.notice(events)
         if (leading, held) != self._status:

@@ -79,7 +79,7 @@ class Reporter:
 class QueueService(Service, Generic[T]):
     """Works through a bounded queue of batches. What does not fit is dropped, and counted in the log."""
 
-    min_interval = 0.02  # so that in a burst it does not wake for every turn
+    min_interval = 0.02  # so that in a burst it does not wake for every tick
     overflow: str
 
     def __init__(self, name: str) -> None:
