@@ -12,8 +12,7 @@ from celery.exceptions import Retry
 from celery.utils.time import maybe_iso8601
 from django.utils.translation import gettext as _
 
-from django_sched.runtime.context import current_run
-from django_sched.runtime.exceptions import Snooze
+from django_sched.runtime.context import Snooze, current_run
 
 
 class RefusedRetry(BaseException):

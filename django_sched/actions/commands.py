@@ -13,7 +13,7 @@ from django.db import connections
 from django.utils.translation import gettext as _
 
 from django_sched.actions.kinds import COMMAND_PREFIX, EMPTY, Action, Parameter
-from django_sched.runtime.exceptions import exception_of
+from django_sched.runtime.context import exception_of
 from django_sched.runtime.transactions import UncommittedWork, has_uncommitted_work
 from django_sched.text.user_input import without_colour
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from django.apps import apps
 
 from django_sched.editing.scheduled import Wait, scheduled
-from django_sched.runtime.context import current_run
-from django_sched.runtime.exceptions import Skip, Snooze
+from django_sched.runtime.context import Skip, Snooze, current_run
 from django_sched.text.results import ResultNotStored
 
 _MODULES = {

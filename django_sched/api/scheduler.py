@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from pathlib import Path
@@ -18,7 +19,10 @@ from django_sched.db.session import Watchdog
 from django_sched.engine.loop import Loop
 from django_sched.engine.owner import Control, process_name
 from django_sched.engine.tick import Tick
-from django_sched.executors.pools import local_pools
+from django_sched.executors.messages import SharedLimits
+from django_sched.executors.pool import Pool, commands_pool
+from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.shared_pool import SharedPool
 from django_sched.remote.publisher import Publishers
 from django_sched.services import copies
 from django_sched.services.group import Services
@@ -172,3 +176,15 @@ class _Process:
         connections.close_all()
         logger.info("Scheduler %s has stopped.", self.name)
         self.services.stop()
+
+
+def local_pools(workers: int, notify: Callable[[], object]) -> dict[str, Pool]:
+    """A pool for each executor whose jobs run in the scheduler's own processes, by name."""
+    pools: dict[str, Pool] = {conf.LOCAL_EXECUTOR: ProcessPool(workers, notify)}
+    for name, entry in conf.get().local_executors.items():
+        if entry["BACKEND"] == "process":
+            pools[name] = ProcessPool(entry["WORKERS"], notify, on_demand=True)
+        else:
+            pools[name] = SharedPool(SharedLimits(entry["CONCURRENCY"], entry["THREADS"]), notify)
+            pools[commands_pool(name)] = ProcessPool(min(workers, entry["THREADS"]), notify, on_demand=True)
+    return pools

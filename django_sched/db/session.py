@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db import Error as DatabaseError
 from django.db import connections
@@ -18,9 +18,11 @@ from django_sched import conf
 from django_sched.db import Store
 from django_sched.db.sql import SingleTripBatch, WriteBatch
 from django_sched.models.database import alias, writing
-from django_sched.runtime.waker import Waker
 from django_sched.vendors import vendor_of
 from django_sched.vendors.base import LOCK_WAIT
+
+if TYPE_CHECKING:
+    from django_sched.executors.wire import Waker
 
 logger = logging.getLogger("django_sched")
 
@@ -97,7 +99,7 @@ class Session:
         if self.is_connected:
             self._vendor.fail_sooner()
 
-    def wait(self, waker: Waker, seconds: float, *, poll: bool) -> bool:
+    def wait(self, waker: "Waker", seconds: float, *, poll: bool) -> bool:
         """Sleep until woken, or until an edit. Returns whether there may be commands to read.
 
         Without `poll`, only PostgreSQL tells of edits.

@@ -20,8 +20,8 @@ from django_sched.db.session import Session, Watchdog
 from django_sched.engine.runner import Runner
 from django_sched.engine.tick import Agenda, Quarantine, Tick
 from django_sched.executors.pool import Pool
+from django_sched.executors.wire import Waker
 from django_sched.models.database import utcnow
-from django_sched.runtime.waker import Waker
 
 logger = logging.getLogger("django_sched")
 

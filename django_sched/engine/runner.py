@@ -12,12 +12,13 @@ from django.db import Error as DatabaseError
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
+from django_sched.actions import COMMAND_PREFIX
 from django_sched.engine import recorder
 from django_sched.engine.recorder import Finished
 from django_sched.engine.run_queue import FreeWorkers
 from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Job, Outcome
-from django_sched.executors.pool import Pool
+from django_sched.executors.pool import Pool, commands_pool
 from django_sched.rules.rows import RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.text.durations import describe_duration
@@ -130,15 +131,20 @@ class Runner:
             total[name] -= count
 
         def slots(executor: str, action: str) -> tuple[Slot, int]:
-            kind, count = self._pools[executor].slots(action)
-            return (executor, kind), count - busy[executor, kind]
+            name = self._pool_name(executor, action)
+            kind, count = self._pools[name].slots(action)
+            return (name, kind), count - busy[name, kind]
 
         return FreeWorkers(total, slots)
 
     def warm(self, actions: Mapping[str, Mapping[str, int]]) -> None:
         """For each executor, how many jobs of each action are about to come."""
-        for name in actions.keys() & self._pools.keys():
-            self._pools[name].warm(actions[name])
+        by_pool = defaultdict[str, dict[str, int]](dict)
+        for executor in actions.keys() & self._pools.keys():
+            for action, count in actions[executor].items():
+                by_pool[self._pool_name(executor, action)][action] = count
+        for name, counts in by_pool.items():
+            self._pools[name].warm(counts)
 
     def doubt(self) -> None:
         """Have `record` compare our runs with their rows, until a tick commits."""
@@ -193,7 +199,9 @@ class Runner:
             tick.store.runs.mark_sent(tick.batch, remote, tick.now)
             tick.sent += remote
             for run in local:
-                self._owned[run.id] = self._unstored[run.id] = OwnedRun(run, self._slot(run))
+                self._owned[run.id] = self._unstored[run.id] = OwnedRun(
+                    run, self._slot(run.task.executor, run.task.action)
+                )
 
         for run in runs:
             if run.id in self._owned:
@@ -231,6 +239,7 @@ class Runner:
                 continue
             elif callback := owned.callback:
                 owned.stage, job = Stage.CALLBACK, callback
+                owned.slot = self._slot(owned.run.task.executor, callback.path)
             else:
                 self._release(run_id)
                 continue
@@ -342,10 +351,15 @@ class Runner:
     def _stop(self, run_id: int, reason: str) -> None:
         self._pools[self._owned[run_id].slot[0]].stop(run_id, reason)
 
-    def _slot(self, run: RunRow) -> Slot:
+    def _slot(self, executor: str, action: str) -> Slot:
+        name = self._pool_name(executor, action)
+        return name, self._pools[name].slots(action)[0]
+
+    def _pool_name(self, executor: str, action: str) -> str:
+        if action.startswith(COMMAND_PREFIX) and commands_pool(executor) in self._pools:
+            return commands_pool(executor)
         # A remote worker has one pool, whatever the executor is called.
-        name = run.task.executor if run.task.executor in self._pools else conf.LOCAL_EXECUTOR
-        return name, self._pools[name].slots(run.task.action)[0]
+        return executor if executor in self._pools else conf.LOCAL_EXECUTOR
 
 
 def _own_rows(tick: Tick, run_ids: Iterable[int]) -> dict[int, Any]:

@@ -1,18 +1,18 @@
-"""Send all that jobs print and log down one pipe, which the pool reads."""
+"""Send all that jobs print and log down one pipe, which the pool reads, and flush it before a kill."""
 
 import io
 import logging
+import logging.handlers
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from queue import Queue, SimpleQueue
 from typing import Any
 
+from django_sched import tracing
 from django_sched.executors import wire
-
-if sys.platform != "win32":
-    import fcntl
-    import termios
 
 _STREAMS = (1, 2)
 # The root logger's level while it is lowered to let INFO through. No project would choose this number.
@@ -47,10 +47,6 @@ class Capture:
         except (OSError, ValueError):  # closed, or detached
             return False
 
-    def has_unread(self) -> bool:
-        """Whether the pool has yet to read some output. Asking here spares the scheduler a system call."""
-        return sys.platform != "linux" or any(fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)))
-
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Let the project's console handlers write to the scheduler's console."""
@@ -66,27 +62,27 @@ class Capture:
 class SharedCapture:
     """For a process with many jobs: Python's streams and logging go to the job in the present context.
 
-    `slot` gives that job's slot. What belongs to no job goes to the scheduler's console.
+    `run_id` gives the id of that job's run. What belongs to no job goes to the scheduler's console.
     """
 
-    def __init__(self, pipe: int, slot: Callable[[], int | None]) -> None:
+    def __init__(self, pipe: int, run_id: Callable[[], int | None]) -> None:
         os.set_inheritable(pipe, False)
-        self._streams = _replace_streams(_JobStream(stream, pipe, slot) for stream in _STREAMS)
+        self._streams = _replace_streams(_JobStream(stream, pipe, run_id) for stream in _STREAMS)
         for logger in (logging.root, *logging.root.manager.loggerDict.values()):
             for handler in getattr(logger, "handlers", ()):
                 if isinstance(handler, logging.StreamHandler) and (stream := _console_of(handler)):
                     with suppress(AttributeError):  # some look up `sys.stderr` for each record
                         handler.setStream(self._streams[stream - 1])
-        _capture_logging().addFilter(lambda record: slot() is not None)
+        _capture_logging().addFilter(lambda record: run_id() is not None)
 
     def is_intact(self) -> bool:
         return [sys.stdout, sys.stderr] == self._streams and not any(each.closed for each in self._streams)
 
 
 class _JobStream(io.FileIO):
-    def __init__(self, stream: int, pipe: int, slot: Callable[[], int | None]) -> None:
+    def __init__(self, stream: int, pipe: int, run_id: Callable[[], int | None]) -> None:
         super().__init__(stream, "w", closefd=False)
-        self._pipe, self._slot = pipe, slot
+        self._pipe, self._run_id = pipe, run_id
 
     def seekable(self) -> bool:
         return False
@@ -95,9 +91,9 @@ class _JobStream(io.FileIO):
         return False
 
     def write(self, data: Any) -> int:
-        if (slot := self._slot()) is None:
+        if (run_id := self._run_id()) is None:
             return super().write(data)
-        wire.write_tagged(self._pipe, slot, data := bytes(data))
+        wire.write_tagged(self._pipe, run_id, data := bytes(data))
         return len(data)
 
 
@@ -156,3 +152,29 @@ def _console_of(handler: Any) -> int | None:
     except (AttributeError, OSError, ValueError):
         return None
     return descriptor if descriptor in _STREAMS else None
+
+
+def flush(seconds: float) -> None:
+    """Send the log records and traces that are waiting, in about this long."""
+    flush_logs(seconds / 2)
+    tracing.flush(seconds / 2)
+
+
+def flush_logs(seconds: float) -> None:
+    """Wait this long for any `QueueListener` to catch up, and then flush every handler."""
+    deadline = time.monotonic() + seconds
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    for handler in [handler for logger in loggers for handler in getattr(logger, "handlers", ())]:
+        if isinstance(handler, logging.handlers.QueueHandler):
+            while _has_records(handler.queue) and time.monotonic() < deadline:
+                time.sleep(0.005)
+    # As `logging.shutdown` does, but without closing them. The newest may feed older ones.
+    for reference in vars(logging)["_handlerList"][::-1]:
+        with suppress(Exception):
+            reference().flush()
+
+
+def _has_records(queue: Any) -> bool:
+    if isinstance(queue, Queue):
+        return queue.unfinished_tasks > 0
+    return isinstance(queue, SimpleQueue) and not queue.empty()

@@ -15,11 +15,9 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits, tracing
-from django_sched.executors.messages import Job, Outcome
-from django_sched.executors.text import error_text, result_json
+from django_sched.executors.messages import Job, Outcome, error_text, result_json
 from django_sched.rules.states import SNOOZED, Reason
-from django_sched.runtime.context import CurrentRun, ProgressReport
-from django_sched.runtime.exceptions import Interrupted, Skip, Snooze, exception_of
+from django_sched.runtime.context import CurrentRun, Interrupted, ProgressReport, Skip, Snooze, exception_of
 from django_sched.runtime.middleware import Stack, needs_thread
 
 __all__ = ["Interrupted", "execute", "execute_async", "log_failure", "runs_on_loop", "traceback_text"]

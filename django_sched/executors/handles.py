@@ -10,16 +10,15 @@ import subprocess
 import sys
 import threading
 import time
-from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
+from django.utils.translation import gettext as _
+
 from django_sched import conf
-from django_sched.executors import cleanup, launcher, project, wire
-from django_sched.executors.endings import stop_sentence
-from django_sched.executors.messages import Job, Outcome, SharedLimits, Snapshot
-from django_sched.executors.text import Output, error_text
+from django_sched.executors import launcher, project, wire
+from django_sched.executors.messages import Job, Outcome, Output, SharedLimits, Snapshot, error_text
 from django_sched.rules.states import Reason
 
 # A killed process that is still listed after this long is a zombie that nobody reaps.
@@ -50,7 +49,7 @@ class LauncherHandle:
         """
         handle = cls(project.describe(script))
         if handle._preload:
-            knows_seeds = not cleanup.has_random_generators()  # a fresh launcher sees them being made
+            knows_seeds = not project.has_random_generators()  # a fresh launcher sees them being made
             project.preload()
             if knows_seeds and threading.active_count() == 1:
                 with suppress(OSError):  # the pool tries again, and reports it
@@ -126,8 +125,10 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=LauncherHandle.forget_all)
 
 
-class WorkerHandle(ABC):
-    def __init__(self, parent: LauncherHandle, *, is_first: bool, shared: SharedLimits | None = None) -> None:
+class WorkerHandle:
+    def __init__(
+        self, launcher: LauncherHandle, *, is_first: bool, shared: SharedLimits | None = None
+    ) -> None:
         self.pid = 0
         """Known once the worker is ready."""
         self.deadline = math.inf
@@ -135,7 +136,12 @@ class WorkerHandle(ABC):
         self.leaving = False
         self.killed_at: float | None = None
         self.exit_code: int | None = None
+        self.killed_because = self.blocked_at = ""
+        """What its jobs are told, if the pool has killed it for the sake of one of them."""
         self.action = ""
+        self.jobs: dict[int, JobHandle] = {}
+        """By the id of their run."""
+        self.given_at = 0.0
         self.unsent = bytearray()
         self.output = Output()
         """What it has printed outside any job."""
@@ -156,15 +162,16 @@ class WorkerHandle(ABC):
             channel.setblocking(False)
             self.channel = wire.Channel(channel)
             self.send(shared and tuple(shared))
-            parent.start_worker(wire.Ends(their_channel, their_pipe, their_status, their_lifeline))
+            launcher.start_worker(wire.Ends(their_channel, their_pipe, their_status, their_lifeline))
             self.close = kept.pop_all().close
 
-    @abstractmethod
-    def add_output(self, data: bytes) -> None: ...
+    def give(self, job: Job, slot: int) -> "JobHandle":
+        self.given_at = time.monotonic()
+        given = self.jobs[job.run_id] = JobHandle(job, self.status, slot, self.given_at + job.seconds_allowed)
+        return given
 
-    @abstractmethod
-    def note_stop(self, reason: str) -> None:
-        """Note why its jobs are being stopped, unless they have a reason already."""
+    def add_output(self, data: bytes) -> None:
+        next(iter(self.jobs.values()), self).output.add(data)
 
     def send(self, message: object) -> None:
         self.unsent += wire.frame(message)
@@ -191,6 +198,16 @@ class WorkerHandle(ABC):
         """The launcher sends it on the lifeline. It stays unknown if the launcher has died."""
         with suppress(OSError, ValueError):
             self.exit_code = int(self.lifeline.recv(16))
+
+    def crash_sentence(self) -> str:
+        if (code := self.exit_code) is None:
+            return _("The worker process died.")
+        if code >= 0:
+            return _("The worker process exited with code %(code)d.") % {"code": code}
+        if -code == signal.SIGKILL:
+            return _("The worker process was killed by SIGKILL, perhaps for lack of memory.")
+        name = next((known.name for known in signal.Signals if known == -code), -code)
+        return _("The worker process was killed by signal %(name)s.") % {"name": name}
 
     def ask_to_exit(self) -> None:
         with suppress(OSError):
@@ -219,8 +236,10 @@ class JobHandle:
     stop_reason = where = ""
     _last_snapshot: tuple[int, int | None, int | None] = (0, None, None)
 
-    def __init__(self, job: Job, status: wire.SharedStatus, slot: int) -> None:
+    def __init__(self, job: Job, status: wire.SharedStatus, slot: int, deadline: float) -> None:
         self.job, self._status, self.slot = job, status, slot
+        self.deadline = deadline
+        """The earliest that it can reach its limit or, once it is being stopped, the end of its grace."""
         self.output = Output()
         status.clear(slot)
 
@@ -243,7 +262,7 @@ class JobHandle:
         """The outcome of a job that was stopped or, if it was not, that ended in this crash."""
         job, now = self.job, time.monotonic()
         duration = timedelta(seconds=now - (self.begun_at() or now))
-        sentence = stop_sentence(job, self.stop_reason) if self.stop_reason else crash
+        sentence = job.stop_sentence(self.stop_reason) if self.stop_reason else crash
         error = error_text(sentence, self.where or stack)
         reason = self.stop_reason or Reason.CRASHED.value
         return Outcome(job, reason, datetime.now(UTC) - duration, duration, error, None, self.output.text())

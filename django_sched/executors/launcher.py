@@ -1,7 +1,7 @@
 """The process that starts workers, reports how they ended, and leaves none behind.
 
 With the "forkserver" start method it has the project loaded, and forks; with "spawn" it stays bare. So it
-imports Django, `project` and `entry` only when it needs them.
+imports Django, `project` and the workers only when it needs them.
 
 `multiprocessing` cannot do this job: it imports `__main__` again, and refuses to work in a daemon process.
 """
@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
-from django_sched.executors import process, wire
+from django_sched.executors import wire
 
 _PATH = "DJANGO_SCHED_PATH"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,14 +40,14 @@ def forked(control: int, lifeline: int) -> NoReturn:
         os.setsid()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        process.begin(lifeline)
+        wire.tie_to_pool(lifeline)
         _serve(control, lifeline, _preloaded_worker())
     os._exit(0)
 
 
 def launch(control: int, lifeline: int, settings: int, preload: bool) -> None:
     """Be the launcher, in a fresh interpreter."""
-    process.begin(lifeline)
+    wire.tie_to_pool(lifeline)
     if not preload:
         _serve(control, lifeline, partial(_spawn, settings))
         return
@@ -70,7 +70,7 @@ def spawned(settings: int, *descriptors: int) -> None:
     """Be a worker, in a fresh interpreter."""
     ends = wire.Ends(*descriptors)
     with _until_exit(ends.output):
-        process.begin(ends.lifeline)
+        wire.tie_to_pool(ends.lifeline)
         _load(settings)
         os.close(settings)
         _preloaded_worker()(ends)
@@ -103,9 +103,27 @@ def _restart_unless_forks_work(control: int, lifeline: int, settings: int) -> No
 
 
 def _preloaded_worker() -> Callable[[wire.Ends], None]:
-    from django_sched.executors import entry
+    """What a new worker does first: it becomes the kind that the pool's first message asks for."""
+    from django_sched.executors import isolation, project
+    from django_sched.executors.messages import SharedLimits
+    from django_sched.executors.process_worker import ProcessWorker
+    from django_sched.executors.shared_worker import SharedWorker
 
-    return partial(entry.run, os.getcwd())
+    directory = os.getcwd()
+
+    def work(ends: wire.Ends) -> None:
+        wire.tie_to_pool(ends.lifeline)
+        os.chdir(directory)  # no worker starts while it is deleted
+        project.after_fork()
+        isolation.install()
+        channel = wire.Channel(wire.inherit(ends.channel))
+        with suppress(EOFError):
+            if shared := channel.receive():
+                SharedWorker(ends, channel, SharedLimits(*shared)).serve()
+            else:
+                ProcessWorker(directory, ends, channel).serve()
+
+    return work
 
 
 def _spawn(settings: int, ends: wire.Ends) -> None:
@@ -146,7 +164,7 @@ def _next_request(control: socket.socket) -> wire.Ends | None:
 def _serve(control_descriptor: int, lifeline: int, work: Callable[[wire.Ends], None]) -> None:
     """Call `work` in a new fork for each request."""
     _adopt_orphans()
-    process.ignore_shutdown_signals()  # again: the project's imports may have set handlers
+    wire.ignore_shutdown_signals()  # again: the project's imports may have set handlers
     control = wire.inherit(control_descriptor)
     lifelines: dict[int, int] = {}
     woken, wake = (wire.private(end) for end in socket.socketpair())

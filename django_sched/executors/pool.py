@@ -1,9 +1,29 @@
-"""What the runner needs from a pool of workers."""
+"""What the runner needs from a pool of workers, and what all pools of processes have in common."""
 
-from collections.abc import Iterable, Mapping
+import logging
+import math
+import sys
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
-from django_sched.executors.messages import Job, Outcome, Snapshot
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.translation import gettext as _
+
+from django_sched.executors.handles import JobHandle
+from django_sched.executors.messages import Job, Outcome, Snapshot, error_text
+from django_sched.executors.supervisor import Listener, Supervisor, W
+from django_sched.rules.states import Reason
+
+logger = logging.getLogger("django_sched")
+
+
+def commands_pool(executor: str) -> str:
+    """The name of the pool that runs a shared executor's management commands."""
+    return f"{executor} (commands)"
 
 
 class BootError(RuntimeError):
@@ -51,3 +71,210 @@ class Pool(Protocol):
 
     def warm(self, actions: Mapping[str, int]) -> None:
         """Get workers ready: these many jobs of these actions are due within seconds."""
+
+
+class BasePool(Listener[W]):
+    """Queues jobs for the workers of its supervisor, and keeps their outcomes.
+
+    One thread watches the workers and never uses the database, so nothing delays a timeout.
+    A pool that is `on_demand` has no thread before its first job, and no worker while it is not used.
+    """
+
+    def __init__(self, size: int, notify: Callable[[], object], *, on_demand: bool) -> None:
+        self._size, self._notify = size, notify
+        self._supervisor = Supervisor[W](self, on_demand=on_demand)
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._wakes_at = math.inf
+        self._waiting: list[Job] = []
+        self._outcomes: list[Outcome] = []
+        self._has_news = False
+
+    @property
+    def capacity(self) -> int:
+        ceiling = self._supervisor.failures.ceiling
+        return self._size if ceiling is None else self._capacity_with(ceiling)
+
+    @property
+    def problem(self) -> str:
+        return self._supervisor.failures.problem
+
+    def start(self) -> None:
+        if sys.platform == "win32":
+            raise ImproperlyConfigured(
+                _("The scheduler needs Linux or macOS. On Windows, use WSL or Docker.")
+            )
+        try:
+            self._supervisor.open()
+        except OSError as error:
+            raise BootError(error_text(_("A worker process could not be started."), str(error))) from error
+        self._thread, self._wakes_at = None, math.inf
+        try:
+            if not self._supervisor.booted.is_set():
+                self._wake()
+            self._supervisor.booted.wait()
+            if problem := self.problem:
+                raise BootError(problem)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            if self._supervisor.is_open:
+                for given in self._given():
+                    given.stop_reason = given.stop_reason or Reason.INTERRUPTED.value
+                self._supervisor.end_all()
+                self._hand_out()
+                self._wake()
+        if self._thread:
+            self._thread.join()
+
+    def submit_many(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            self._waiting.extend(jobs)
+            self._hand_out()
+            self._wake_if_needed()
+
+    def collect(self) -> list[Outcome]:
+        with self._lock:
+            outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def withdraw(self) -> list[Job]:
+        if self._supervisor.failures.ceiling is None:
+            return []
+        with self._lock:
+            room = max(self.capacity - len(self._supervisor.busy), 0)
+            # A callback stays, because its run has ended and cannot be made pending.
+            jobs = [job for job in self._waiting[room:] if not job.is_callback]
+            self._waiting[room:] = [job for job in self._waiting[room:] if job.is_callback]
+        return jobs
+
+    def stop(self, run_id: int, reason: str) -> None:
+        with self._lock:
+            for job in [job for job in self._waiting if job.run_id == run_id]:
+                self._fail_waiting(job, str(reason))
+            for worker in [worker for worker in self._supervisor.busy if run_id in worker.jobs]:
+                self._interrupt(worker, worker.jobs[run_id], str(reason))
+            if self._thread:
+                self._wake()
+
+    def snapshots(self) -> list[Snapshot]:
+        with self._lock:
+            return [shot for given in self._given() if (shot := given.snapshot())]
+
+    def on_death(self, worker: W) -> None:
+        """Fail the jobs that had begun, and put the others back."""
+        begun = [given for given in worker.jobs.values() if given.stop_reason or given.begun_at()]
+        crash = worker.killed_because or worker.crash_sentence()
+        if len(begun) > 1 and not worker.killed_because:
+            shared = _("This run was one of %(count)d in that process, and may not be the cause.")
+            crash += " " + shared % {"count": len(begun)}
+        stack = worker.blocked_at or worker.status.stack()
+        self._outcomes += [given.failure(crash, stack) for given in begun]
+        self._waiting[:0] = [
+            given.job for given in worker.jobs.values() if not (given.stop_reason or given.begun_at())
+        ]
+
+    # What each kind of pool decides for itself, besides the methods of `Listener`.
+
+    @abstractmethod
+    def _dispatch(self) -> None:
+        """Give the waiting jobs to workers, as far as there is room."""
+
+    @abstractmethod
+    def _interrupt(self, worker: W, given: JobHandle, reason: str) -> None: ...
+
+    @abstractmethod
+    def _workers_needed(self) -> int:
+        """How many new workers the waiting jobs could use at once."""
+
+    @abstractmethod
+    def _capacity_with(self, workers: int) -> int:
+        """How many jobs it can run at once if it can have only so many workers."""
+
+    @abstractmethod
+    def _idle_workers(self) -> list[W]:
+        """The workers that have run a job and wait for another, with the least recently used first."""
+
+    def _report_at(self) -> float:
+        """When to report the outcomes that there are."""
+        return 0.0
+
+    # The pool's thread.
+
+    def _run(self) -> None:
+        reads: list[Callable[[], object]] = []
+        reported = self.capacity, self.problem
+        while True:
+            with self._lock:
+                try:
+                    self._step(reads)
+                    self._wakes_at = self._supervisor.next_deadline
+                except Exception:  # without this thread, no job would ever end
+                    logger.exception("The worker pool met an unexpected error.")
+                    self._wakes_at = time.monotonic() + 1
+                now, state = time.monotonic(), (self.capacity, self.problem)
+                notify = self._has_news or bool(self._outcomes) or state != reported
+                sleep = self._wakes_at - now
+                if notify and (delay := self._report_at() - now) > 0:
+                    notify, sleep = False, min(sleep, delay)
+                if notify:
+                    self._has_news, reported = False, state
+                finished = not (self._supervisor.is_open or self._supervisor.workers)
+            if notify:
+                try:
+                    self._notify()
+                except Exception:
+                    logger.exception("The worker pool could not report an outcome.")
+            if finished:
+                break
+            reads = self._supervisor.wait(sleep)
+        self._supervisor.close()
+
+    def _step(self, reads: list[Callable[[], object]]) -> None:
+        supervisor = self._supervisor
+        for read in reads:
+            read()
+        supervisor.meet_deadlines(now := time.monotonic())
+        self._hand_out()
+        if supervisor.is_open:
+            lacking = supervisor.start_workers(self._workers_needed(), now)
+            if self._waiting and supervisor.failures.ceiling is not None:
+                for worker in self._idle_workers()[:lacking]:
+                    supervisor.dismiss(worker)  # to make room for a worker of another action
+                self._has_news |= len(self._waiting) + len(supervisor.busy) > self.capacity  # for `withdraw`
+
+    def _wake(self) -> None:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._run, name="django_sched.pool", daemon=True)
+            self._thread.start()
+        elif self._wakes_at:
+            self._wakes_at = 0.0
+            self._supervisor.waker.wake()
+
+    def _wake_if_needed(self) -> None:
+        if self._waiting or self._supervisor.next_deadline < self._wakes_at:
+            self._wake()
+
+    # Jobs.
+
+    def _given(self) -> list[JobHandle]:
+        return [given for worker in self._supervisor.busy for given in worker.jobs.values()]
+
+    def _hand_out(self) -> None:
+        if not self._waiting:
+            return
+        if not self._supervisor.is_open:
+            for job in list(self._waiting):
+                self._fail_waiting(job, Reason.INTERRUPTED.value)
+        elif problem := self._supervisor.failures.problem:
+            for job in [job for job in self._waiting if job.is_callback]:
+                self._fail_waiting(job, Reason.CRASHED.value, problem)
+        self._dispatch()
+
+    def _fail_waiting(self, job: Job, reason: str, error: str = "") -> None:
+        self._waiting.remove(job)
+        error = error or job.stop_sentence(reason)
+        self._outcomes.append(Outcome(job, reason, datetime.now(UTC), timedelta(), error))

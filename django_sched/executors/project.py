@@ -1,31 +1,61 @@
-"""Set Django up in a fresh interpreter as it is set up in the scheduler.
+"""Sets the project up for workers, as it is set up in the scheduler, and makes it safe to fork.
 
 Importing the settings again is not enough: a test runner, for one, changes the database's name and the
 email backend afterwards. So whatever differs from the settings module is carried over.
 """
 
+import gc
 import logging
+import logging.handlers
 import os
 import pickle
+import random
 import runpy
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import django
 from django.conf import ENVIRONMENT_VARIABLE, UserSettingsHolder, global_settings, settings
+from django.core.cache import caches
 from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, get_commands
 from django.db import connections
 
 from django_sched import actions, conf
-from django_sched.executors import cleanup, wire
+from django_sched.executors import capture, isolation, wire
 from django_sched.runtime import middleware
 
 logger = logging.getLogger("django_sched")
+
+
+_UNSEEDED_BITS = 96  # numpy takes 128 random bits when it is given no seed
+_RESTART_THREADS_ON_USE = ("sentry_sdk.",)
+
+_unseeded_numpy: list[Any] = []
+_unseeded_random: weakref.WeakSet[random.Random] = weakref.WeakSet()
+
+
+@contextmanager
+def _noting_seeds() -> Iterator[None]:
+    """Note each `random.Random` that is given no seed. Afterwards it cannot be told from one that was."""
+
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        (_unseeded_random.add if a is None else _unseeded_random.discard)(generator)
+        python_seed(generator, a, version)
+
+    python_seed = random.Random.seed
+    random.Random.seed = seed  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        random.Random.seed = python_seed  # type: ignore[method-assign]
 
 
 class SetUpDone(BaseException):
@@ -65,7 +95,7 @@ def store(description: bytes) -> int:
     return descriptor
 
 
-@cleanup.noting_seeds()
+@_noting_seeds()
 def load(descriptor: int) -> None:
     description = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
     directory, sys.argv, script, configurations, module_name, values, databases = pickle.loads(description)
@@ -100,7 +130,7 @@ def stop_if_loading() -> None:
         raise SetUpDone
 
 
-@cleanup.noting_seeds()
+@_noting_seeds()
 def preload() -> None:
     """Import what jobs will need, and close every connection that this opened."""
     modules = []
@@ -125,12 +155,12 @@ def preload() -> None:
     for alias in connections:
         with suppress(Exception):  # likewise
             connections[alias]  # imports the driver
-    cleanup.before_forks()
+    _before_forks()
 
 
 def can_fork() -> bool:
     """Whether forked workers would have the threads that the project has started. If not, this says so."""
-    if "START_METHOD" in getattr(settings, "SCHED", {}) or not (lost := cleanup.threads_lost_in_forks()):
+    if "START_METHOD" in getattr(settings, "SCHED", {}) or not (lost := _threads_lost_in_forks()):
         return True
     logger.warning(
         "A thread of %s was started while Django was set up, and a forked worker would lack it. "
@@ -138,7 +168,7 @@ def can_fork() -> bool:
         'To choose for yourself, set SCHED["START_METHOD"].',
         ", ".join(lost),
     )
-    cleanup.flush_logs(1)
+    capture.flush_logs(1)
     return False
 
 
@@ -158,3 +188,73 @@ def _unpickle_each(pickled: Mapping[str, bytes]) -> dict[str, Any]:
         except Exception as error:
             logger.warning("Workers will not see the setting %s: %s", name, error)
     return values
+
+
+# What a fork must not share with its parent, and what it lacks.
+
+
+def has_random_generators() -> bool:
+    """Whether there is a `random.Random` besides those that Python itself seeds again in a fork."""
+    pythons = [vars(random)["_inst"], getattr(vars(tempfile)["_name_sequence"], "_rng", None)]
+    return any(
+        issubclass(type(item), random.Random)
+        and type(item) is not random.SystemRandom
+        and item not in pythons
+        for item in gc.get_objects()
+    )
+
+
+def _before_forks() -> None:
+    """Close every connection, empty the log buffers, and note the numpy generators that have no seed."""
+    isolation.close_connections()
+    caches.close_all()
+    capture.flush_logs(0)
+    if numpy_random := sys.modules.get("numpy.random"):
+        for item in gc.get_objects():
+            if numpy_random.BitGenerator in type(item).__bases__:
+                entropy = getattr(getattr(item, "seed_seq", None), "entropy", None)
+                if isinstance(entropy, int) and entropy.bit_length() > _UNSEEDED_BITS:
+                    _unseeded_numpy.append(item)
+
+
+def after_fork() -> None:
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    for generator in _unseeded_numpy:
+        generator.state = type(generator)().state
+    for generator in _unseeded_random:
+        random.Random.seed(generator)
+    # The server may close a connection while its worker is idle.
+    for database in connections.settings.values():
+        database["CONN_HEALTH_CHECKS"] = True
+    open_caches()
+
+
+def open_caches() -> None:
+    """Make the cache clients in this context, so that the runs in copies of it share them."""
+    with suppress(Exception):
+        caches.all()
+
+
+def _threads_lost_in_forks() -> list[str]:
+    """The modules whose threads a fork of this process would lack. A trial fork shows which come back."""
+    if not (here := _thread_modules()):
+        return []
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writing, pickle.dumps(_thread_modules()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as answer:
+        there = pickle.load(answer)
+    os.waitpid(pid, 0)
+    return sorted(here - there)
+
+
+def _thread_modules() -> set[str]:
+    """The modules whose code the other threads run."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    modules = [getattr(vars(each).get("_target"), "__module__", None) or each.__module__ for each in others]
+    return {module for module in modules if not module.startswith(_RESTART_THREADS_ON_USE)}

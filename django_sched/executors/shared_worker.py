@@ -29,8 +29,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits
 from django_sched.actions.kinds import report_cancelled, task_names
-from django_sched.executors import cleanup, job_threads, process, sessions, wire
-from django_sched.executors.capture import SharedCapture
+from django_sched.executors import capture, isolation, wire
 from django_sched.executors.execute import (
     Interrupted,
     execute,
@@ -39,9 +38,8 @@ from django_sched.executors.execute import (
     runs_on_loop,
     traceback_text,
 )
-from django_sched.executors.messages import Job, News, Order, Outcome, SharedLimits
-from django_sched.executors.text import error_text
-from django_sched.executors.threads import AsyncDatabase, OrmCalls, Threads
+from django_sched.executors.messages import Job, News, Order, Outcome, SharedLimits, error_text
+from django_sched.executors.shared_threads import AsyncDatabase, OrmCalls, Threads
 from django_sched.rules.states import Reason
 
 _WATCH_SECONDS = 0.2
@@ -62,7 +60,7 @@ class Creator(Enum):
     """An installed library, which ends its own tasks."""
 
 
-class RunningJob(job_threads.JobThreads):
+class RunningJob(isolation.JobThreads):
     stopped = ended = False
     returned = False
     """Whether an async job's own code has ended. The tasks and calls that it started may not have."""
@@ -81,7 +79,7 @@ class RunningJob(job_threads.JobThreads):
     def enter(self) -> None:
         """Make it the job of the present context."""
         _running.set(self)
-        job_threads.current.set(self)
+        isolation.current_threads.set(self)
 
     def children_of(self, *creators: Creator) -> "list[asyncio.Task[Any]]":
         return [task for task, creator in self.children.items() if creator in creators and not task.done()]
@@ -117,19 +115,19 @@ class SharedWorker:
     def __init__(self, ends: wire.Ends, channel: wire.Channel, shared: SharedLimits) -> None:
         self._channel, self._pid = channel, os.getpid()
         self._status = wire.SharedStatus(ends.status)
-        self._capture = SharedCapture(ends.output, _current_slot)
+        self._capture = capture.SharedCapture(ends.output, _current_run_id)
         self._threads = Threads(shared.threads)
         self._database = AsyncDatabase()
         self._database.install()
         self._lock = threading.Lock()
-        """Held to stop a job and to end one, so that a stop never reaches the next job in its slot."""
+        """Held to stop a job and to end one, so that the pool hears of the two in order."""
         self._jobs: dict[int, RunningJob] = {}
         self._news: SimpleQueue[tuple[int, int, Any]] = SimpleQueue()
         self._is_async: bool | None = None
         self._closing = self._retired = False
         self._flusher: threading.Thread | None = None
         self._connections_reported = (0, 0)
-        self._first_memory = process.peak_memory()
+        self._first_memory = wire.peak_memory()
         self._context = contextvars.copy_context()
 
         self._loop = asyncio.new_event_loop()
@@ -143,7 +141,7 @@ class SharedWorker:
 
         signal.signal(signal.SIGUSR1, lambda *_: None)
         signal.signal(signal.SIGUSR2, _interrupt_if_stopped)
-        process.set_up_signals(ends.status)
+        wire.set_up_signals(ends.status)
 
     def serve(self) -> None:
         for work in (self._read_orders, self._send_news):
@@ -155,7 +153,7 @@ class SharedWorker:
                 SystemExit, KeyboardInterrupt
             ):  # from a task that a job started; the job sees it too
                 self._loop.run_forever()
-        process.finalize()
+        wire.finalize()
 
     def _read_orders(self) -> None:
         with suppress(EOFError):
@@ -197,7 +195,7 @@ class SharedWorker:
     # Running jobs.
 
     def _accept(self, jobs: list[RunningJob]) -> None:
-        self._jobs.update({running.slot: running for running in jobs})
+        self._jobs.update({running.job.run_id: running for running in jobs})
         if self._is_async:
             self._loop.call_soon_threadsafe(self._start_tasks, jobs, context=self._context)
         else:
@@ -212,7 +210,7 @@ class SharedWorker:
         if self._is_async and not (outcome or running.stopped):
             self._accept([running])
             return
-        running.left_uncommitted |= context.run(sessions.reset, close=running.stopped)
+        running.left_uncommitted |= context.run(isolation.reset_connections, close=running.stopped)
         while running.stopped and running.working:
             time.sleep(_POLL_SECONDS)
         self._end(running, outcome)
@@ -275,24 +273,24 @@ class SharedWorker:
 
     def _end(self, running: RunningJob, outcome: Outcome | None) -> None:
         if outcome and running.left_uncommitted:
-            outcome = sessions.as_uncommitted(outcome)
+            outcome = isolation.as_uncommitted(outcome)
         fields = outcome and outcome.pack()
         with self._lock:
             running.ended, running.task = True, None
-            del self._jobs[running.slot]
-            self._news.put((News.ENDED, running.slot, None if running.stopped else fields))
+            del self._jobs[running.job.run_id]
+            self._news.put((News.ENDED, running.job.run_id, None if running.stopped else fields))
 
     # Stopping jobs.
 
-    def _stop(self, slot: int) -> None:
+    def _stop(self, run_id: int) -> None:
         with self._lock:
-            if not (running := self._jobs.get(slot)):
+            if not (running := self._jobs.get(run_id)):
                 return
             if running.waits_for_neighbours:  # it ended in time, so it keeps its outcome
                 running.waits_for_neighbours = False
                 return
             running.stopped = True
-            self._news.put((News.STOPPING, slot, self._where(running)))
+            self._news.put((News.STOPPING, run_id, self._where(running)))
             if running.interrupt():
                 self._news.put((News.RETIRING, 0, None))  # this may leave a library's state half changed
             if running.task:
@@ -317,7 +315,7 @@ class SharedWorker:
         return next((job for job in jobs if task is job.task or task in job.children), None)
 
     def _watch(self, now: float) -> None:
-        growth = process.peak_memory() - self._first_memory
+        growth = wire.peak_memory() - self._first_memory
         if growth >= limits.WORKER_GROWTH_BYTES or not self._capture.is_intact():
             self._news.put((News.RETIRING, 0, None))
         if self._is_async and self._jobs:
@@ -328,7 +326,7 @@ class SharedWorker:
         may_be_killed = any(running.stopped for running in list(self._jobs.values()))
         if may_be_killed and not (self._flusher and self._flusher.is_alive()):
             seconds = conf.get().kill_grace.total_seconds() / 2
-            self._flusher = threading.Thread(target=cleanup.flush, args=[seconds], daemon=True)
+            self._flusher = threading.Thread(target=capture.flush, args=[seconds], daemon=True)
             self._flusher.start()
 
     def _watch_loop(self, now: float) -> None:
@@ -433,9 +431,9 @@ def _is_async(job: Job) -> bool:
         return False
 
 
-def _current_slot() -> int | None:
+def _current_run_id() -> int | None:
     running = _running.get()
-    return running.slot if running and not running.ended else None
+    return running.job.run_id if running and not running.ended else None
 
 
 def _interrupt_if_stopped(number: int, frame: FrameType | None) -> None:
@@ -457,7 +455,7 @@ def _calls(frame: FrameType | None) -> list[FrameType]:
     """A thread's frames from the job's code inward."""
     frames = []
     while (
-        frame and frame.f_globals is not globals() and frame.f_globals is not vars(job_threads)
+        frame and frame.f_globals is not globals() and frame.f_globals is not vars(isolation)
     ):  # further out, a fork has its parent's frames
         frames.append(frame)
         frame = frame.f_back

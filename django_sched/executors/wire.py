@@ -1,5 +1,9 @@
-"""What connects the pool to its processes. The launcher uses it before, or without, importing Django."""
+"""What connects the pool to its processes: sockets, signals and a status file. It needs no Django."""
 
+import atexit
+import faulthandler
+import gc
+import io
 import mmap
 import os
 import pickle
@@ -8,11 +12,18 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+if sys.platform != "win32":
+    import resource
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if sys.platform != "win32" else ()
 _HEADER = 4
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -71,21 +82,21 @@ def frame(message: object) -> bytes:
     return len(data).to_bytes(_HEADER) + data
 
 
-def write_tagged(pipe: int, slot: int, data: bytes) -> None:
+def write_tagged(pipe: int, run_id: int, data: bytes) -> None:
     """Write one job's output to a pipe that many jobs share. Each write is small enough to stay whole."""
-    tag, data = b"\0%d:" % slot, data.replace(b"\0", "\ufffd".encode())
+    tag, data = b"\0%d:" % run_id, data.replace(b"\0", "\ufffd".encode())
     step = select.PIPE_BUF - len(tag)
     for start in range(0, len(data), step):
         os.write(pipe, tag + data[start : start + step])
 
 
 def read_tagged(data: bytes) -> Iterator[tuple[int | None, bytes]]:
-    """The pieces that `write_tagged` wrote, each with its slot. Anything else has None."""
+    """The pieces that `write_tagged` wrote, each with its run's id. Anything else has None."""
     untagged, *pieces = data.split(b"\0")
     yield None, untagged
     for piece in pieces:
-        slot, _colon, text = piece.partition(b":")
-        yield (int(slot), text) if slot.isdigit() else (None, piece)
+        run_id, _colon, text = piece.partition(b":")
+        yield (int(run_id), text) if run_id.isdigit() else (None, piece)
 
 
 class Channel:
@@ -172,3 +183,123 @@ class SharedStatus:
         for numbers in (self._begun, self._done, self._total):
             numbers.release()
         self._map.close()
+
+
+class Waker:
+    """Wakes a sleeping thread. `wake` is safe in any thread, and in a signal handler."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        """The descriptor that becomes readable on `wake`."""
+        return self._reader.fileno()
+
+    def wake(self) -> None:
+        with suppress(OSError):  # a full socket will wake the thread anyway, and a closed one has no thread
+            self._writer.send(b"!")
+
+    @contextmanager
+    def waking_on_signals(self) -> Iterator[None]:
+        """Wake on any signal too. Another thread may receive it, but only the main one runs its handler."""
+        before = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+
+    def wait(self, seconds: float, also: int | None = None) -> set[int]:
+        """Sleep until woken, or until `also` can be read. Returns the descriptors that ended the wait."""
+        poll = select.poll()
+        poll.register(self._reader, select.POLLIN)
+        if also is not None:
+            poll.register(also, select.POLLIN)
+        deadline = time.monotonic() + seconds
+        ready = {fd for fd, _ in poll.poll(int(max(seconds, 0) * 1000))}
+        if not ready and (rest := deadline - time.monotonic()) > 0:
+            time.sleep(rest)  # poll counts whole milliseconds, and rounding up would make a job late
+        if self._reader.fileno() in ready:
+            self._reader.recv(4096)
+        return ready
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+# The life of the launcher or a worker.
+
+
+def tie_to_pool(lifeline: int) -> None:
+    """Tie this process's group to its pool: Linux kills the group when the lifeline's other end closes.
+
+    No code of ours needs to run for that, so it works whoever else is killed and whoever holds the GIL.
+    Elsewhere, the launcher does the killing.
+    """
+    ignore_shutdown_signals()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.set_inheritable(lifeline, False)
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def ignore_shutdown_signals() -> None:
+    """Leave it to the scheduler when jobs stop. A handler, unlike SIG_IGN, is not passed on to programs."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+
+
+def set_up_signals(status: int) -> None:
+    """Call this once a worker has its handler for SIGUSR1."""
+    _restore_signals_in_forks()
+    # These show where a job was even if it never gets back to Python.
+    faulthandler.enable(status)
+    faulthandler.register(signal.SIGUSR1, status, chain=True)
+    signal.siginterrupt(signal.SIGUSR1, True)
+
+
+def _restore_signals_in_forks() -> None:
+    """Give a job's forked children the usual signals, and lose none that is sent just after the fork."""
+    ours = {number: signal.getsignal(number) for number in _HANDLED}
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        for number, handler in ours.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(
+                    number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+                )
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+
+
+def finalize() -> None:
+    """Do what Python does at exit: wait for threads, call the `atexit` handlers and flush open files.
+
+    A fork cannot exit in the usual way, which would unwind through its parent's code. Python has no public
+    name for the first two steps; `multiprocessing` uses these.
+    """
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():  # only those made since `gc.freeze`
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()

@@ -1,18 +1,20 @@
-"""What a job can learn about, and say about, the run that it is part of."""
+"""What a job can learn about the run that it is part of, say about it, and raise to end it early."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, Token, copy_context
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
+from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, connections
 
 from django_sched.runtime.transactions import job_connections
+from django_sched.text.durations import parse_duration
 from django_sched.text.results import ResultNotStored
 
 if TYPE_CHECKING:
@@ -203,3 +205,43 @@ def _reconnecting(read: Callable[[], T]) -> T:
     except (InterfaceError, OperationalError):
         connections.close_all()
         return read()
+
+
+# The exceptions that end a job without being errors. `except Exception` catches none of them.
+
+
+class Snooze(BaseException):
+    """Raise this in a job to have it called again after `delay`, as the same run."""
+
+    def __init__(self, delay: timedelta | str, message: str = "") -> None:
+        try:
+            self.delay = parse_duration(delay)
+        except ValidationError as error:
+            raise ValueError(f"Cannot snooze. {error.messages[0]}") from None
+        self.message = str(message)
+        super().__init__(delay, self.message)
+
+
+class Skip(BaseException):
+    """Raise this in a job to end its run as skipped, with a sentence that says why."""
+
+    def __init__(self, message: str = "") -> None:
+        self.message = str(message)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised inside a job that must stop.
+
+    Libraries know what to do about its base class: psycopg cancels its query, and asyncio ends its loop.
+    """
+
+
+def exception_of(ending: object) -> BaseException | None:
+    """The exception in what a job returned or raised, or None if the job succeeded."""
+    if not isinstance(ending, BaseException) or (isinstance(ending, SystemExit) and ending.code in (0, None)):
+        return None
+    if isinstance(ending, BaseExceptionGroup):  # as from an asyncio.TaskGroup
+        requests, errors = ending.split((Snooze, Skip))
+        if requests and not errors:
+            return exception_of(requests.exceptions[0])
+    return ending

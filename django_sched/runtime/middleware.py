@@ -15,8 +15,7 @@ from django.utils.module_loading import import_string
 from django.utils.translation import gettext as _
 
 from django_sched import conf
-from django_sched.runtime.context import CurrentRun
-from django_sched.runtime.exceptions import exception_of
+from django_sched.runtime.context import CurrentRun, exception_of
 
 Middleware = Callable[[CurrentRun], AbstractContextManager[Any]]
 

@@ -18,8 +18,7 @@ from django_sched.actions import allowlist
 from django_sched.actions.kinds import COMMAND_PREFIX, Function
 from django_sched.actions.loading import load_module
 from django_sched.executors.execute import execute, log_failure
-from django_sched.executors.messages import Job, Outcome
-from django_sched.executors.text import Output
+from django_sched.executors.messages import Job, Outcome, Output
 from django_sched.models import Run
 from django_sched.runtime.context import CurrentRun, current_run
 

@@ -10,8 +10,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
-from django_sched.runtime.context import CurrentRun
-from django_sched.runtime.exceptions import Interrupted, Skip, Snooze
+from django_sched.runtime.context import CurrentRun, Interrupted, Skip, Snooze
 
 _SDKS = {"sentry_sdk.scope": "sentry", "opentelemetry.trace": "otel"}
 

@@ -93,7 +93,7 @@ class DrivenPool(Driven, ProcessPool):
 class DrivenSharedPool(Driven, SharedPool):
     def __init__(self, concurrency=1000, threads=4):
         self.notified = threading.Event()
-        super().__init__(SharedLimits(concurrency, threads), 2, self.notified.set)
+        super().__init__(SharedLimits(concurrency, threads), self.notified.set)
 
 
 def end_session(session):

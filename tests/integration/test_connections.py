@@ -10,9 +10,9 @@ from django.db import OperationalError, connections, transaction
 from django_sched import api
 from django_sched.db import Store
 from django_sched.db.session import Session
+from django_sched.executors.wire import Waker
 from django_sched.models import Run, Task
 from django_sched.models.database import alias, utcnow, writing
-from django_sched.runtime.waker import Waker
 from tests.integration.test_concurrent_edits import HAS_ROW_LOCKS, add, together
 
 pytestmark = pytest.mark.django_db(transaction=True, databases="__all__")

@@ -148,7 +148,7 @@ def test_a_stop_that_comes_after_the_end_leaves_the_outcome_alone():
         pool._notify = lambda: (pool.notified.set(), unblocked.wait(60))  # so that its thread hears no more
         pool.run("fail", "not at all")
         pool.submit(quick := job("fail", "not at all"))
-        assert select.select([worker.channel.socket for worker in pool._busy], [], [], 60)[0]
+        assert select.select([worker.channel.socket for worker in pool._supervisor.busy], [], [], 60)[0]
         pool.stop(quick.run_id, "cancelled")
         unblocked.set()
         assert pool.outcome().reason == ""

@@ -13,7 +13,7 @@ import pytest
 from django.conf import settings as live_settings
 
 from django_sched import limits
-from django_sched.executors import base_pool
+from django_sched.executors import supervisor
 from django_sched.executors.pool import BootError
 from tests.integration.pools import DrivenPool, is_gone, job
 from tests.waiting import wait_for
@@ -30,7 +30,7 @@ def launcher_of(pool):
 
 
 def test_it_grows_on_demand_and_shrinks_to_one(monkeypatch, tmp_path):
-    monkeypatch.setattr(base_pool, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(supervisor, "IDLE_SECONDS", 0.3)
     with DrivenPool(3) as pool:
         launcher = launcher_of(pool)
         pids = {pool.begin("wait", str(tmp_path / "gate"))[1][0] for _ in range(3)}
@@ -104,7 +104,7 @@ def test_a_second_pool_spawns_from_a_thread_and_closes_alone(pool, settings):
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_start_names_why_workers_cannot_boot(settings, monkeypatch, method):
-    monkeypatch.setattr(base_pool, "BOOT_ATTEMPTS", 1)
+    monkeypatch.setattr(supervisor, "BOOT_ATTEMPTS", 1)
     settings.SCHED = {"START_METHOD": method}
     monkeypatch.setattr(live_settings, "LOGGING_CONFIG", "absent_module.configure")
     with pytest.raises(BootError, match="No module named 'absent_module'"):

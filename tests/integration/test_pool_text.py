@@ -8,7 +8,7 @@ from functools import reduce
 import pytest
 
 from django_sched import limits
-from django_sched.executors.text import Output, result_json
+from django_sched.executors.messages import Output, result_json
 from django_sched.models import Run, Task
 from django_sched.text.results import ResultNotStored
 

@@ -37,7 +37,7 @@ def unblock(reporter):
 
 
 def completed(run_id, output=""):
-    job = Job(run_id, 1, "a", utcnow(), 1, "job", "[]", "{}", None, "")
+    job = Job(utcnow(), None, run_id, 1, "a", 1, "job", "[]", "{}", "")
     outcome = Outcome(job, "", utcnow(), timedelta(seconds=2), output=output)
     return Event(run_id, 1, "a", "completed", outcome=outcome)
 

@@ -14,8 +14,8 @@ from django.test import override_settings
 from django.utils import timezone
 
 from django_sched import api
-from django_sched.executors import base_pool
-from django_sched.executors.pools import local_pools
+from django_sched.api.scheduler import local_pools
+from django_sched.executors import supervisor
 from django_sched.models import Run, Task
 from tests.integration.pools import DrivenPool, DrivenSharedPool, end_session, is_gone, job
 from tests.waiting import ended, wait_for
@@ -56,8 +56,8 @@ def test_runs_of_one_action_share_a_process(pool, gate, kind):
 def test_slots_follow_the_kind_of_action(pool):
     for kind in ("plain", "waiting"):
         pool.result("", "pid", **of(kind))
-    actions = [of("plain")["action"], of("waiting")["action"], "manage:check"]
-    assert [pool.slots(action) for action in actions] == [("threads", 4), ("async", 1000), ("commands", 2)]
+    actions = [of("plain")["action"], of("waiting")["action"]]
+    assert [pool.slots(action) for action in actions] == [("threads", 4), ("async", 1000)]
 
 
 @both_kinds
@@ -280,21 +280,24 @@ def test_a_callback_gets_its_run(pool):
 # Processes.
 
 
-def test_a_command_has_a_process_to_itself(pool, tmp_path):
-    first, second = (pool.run("", str(tmp_path), action="manage:like_cron") for _count in range(2))
+def test_a_command_has_a_process_to_itself(runscheduler, settings, tmp_path):
+    runscheduler(ALLOWED_ACTIONS=["manage:like_cron"])
+    settings.SCHED = {"ALLOWED_ACTIONS": ["manage:like_cron"]}
+    task = api.add("@manual", "manage:like_cron", args=[str(tmp_path)], executor="shared")
+    first, second = (ended(api.run_now(task)) for _count in range(2))
     assert (first.error, second.error) == ("", "")
     assert first.output != second.output
 
 
 @pytest.mark.parametrize("make", [DrivenSharedPool, lambda: DrivenPool(on_demand=True)])
 def test_a_pool_has_nothing_until_it_is_used_and_no_worker_once_idle(monkeypatch, make):
-    monkeypatch.setattr(base_pool, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(supervisor, "IDLE_SECONDS", 0.2)
     threads = threading.active_count()
     with make() as pool:
         pool.warm({})
-        assert (threading.active_count(), pool._workers) == (threads, set())
+        assert (threading.active_count(), pool._supervisor.workers) == (threads, set())
         pid = pool.result("pid")
-        wait_for(lambda: is_gone(pid) and not pool._workers)
+        wait_for(lambda: is_gone(pid) and not pool._supervisor.workers)
         assert pool.result("pid") != pid
 
 
@@ -307,7 +310,8 @@ def test_the_settings_name_the_pools(settings):
         }
     }
     sizes = {name: pool.slots("shop.jobs.poll")[1] for name, pool in local_pools(8, print).items()}
-    assert sizes == {"default": 8, "shared": 32, "polls": 64, "reports": 3}
+    commands = {"shared (commands)": 8, "polls (commands)": 8}
+    assert sizes == {"default": 8, "shared": 32, "polls": 64, "reports": 3, **commands}
 
 
 def test_a_scheduler_runs_tasks_on_each_kind_of_pool(runscheduler):

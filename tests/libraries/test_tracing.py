@@ -181,7 +181,7 @@ def test_opentelemetry_gets_a_span_for_each_run_linked_to_its_prerequisites(proj
     assert failed == {"fails", "nightly-fail", "hangs", "hangs too"}
     kinds = {span["name"]: span["attributes"].get("error.type") for span in roots}
     assert {name for name, kind in kinds.items() if kind} == failed
-    assert (kinds["fails"], kinds["hangs"]) == ("KeyError", "django_sched.runtime.exceptions.Interrupted")
+    assert (kinds["fails"], kinds["hangs"]) == ("KeyError", "django_sched.runtime.context.Interrupted")
     assert ids("source") <= {span["parent_id"] for span in spans if span["name"] == "SELECT"}
     assert links("parts") == [ids("source")] * 2
     assert links("last") == [ids("parts")]

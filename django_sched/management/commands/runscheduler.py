@@ -15,7 +15,7 @@ from django_sched.api.scheduler import Scheduler
 from django_sched.cli import reloading
 from django_sched.executors import project
 from django_sched.executors.handles import LauncherHandle
-from django_sched.runtime.waker import Waker
+from django_sched.executors.wire import Waker
 from django_sched.services.reporting import ConsoleHandler, exit_if_blocked
 
 logger = logging.getLogger("django_sched")

@@ -13,8 +13,8 @@ from typing import Any
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_sched.executors import cleanup, sessions
-from django_sched.runtime.exceptions import Interrupted
+from django_sched.executors import isolation, project
+from django_sched.runtime.context import Interrupted
 from django_sched.runtime.transactions import UncommittedWork
 
 _IDLE_SECONDS = 1.0
@@ -67,7 +67,7 @@ class Threads:
         self._waking = True
 
     def _serve(self) -> None:
-        cleanup.open_caches()
+        project.open_caches()
         wakeup = threading.Lock()
         wakeup.acquire()
         while self._work(wakeup) and self._sleep(wakeup):
@@ -147,7 +147,7 @@ class AsyncDatabase:
         try:
             result = call()
         finally:
-            uncommitted = sessions.reset(close=True)
+            uncommitted = isolation.reset_connections(close=True)
             if not self._call.must_borrow:
                 with self._changed:
                     self._borrowed -= 1
@@ -204,7 +204,7 @@ class OrmCalls:
 
     def end(self) -> Future[Any] | None:
         """Give back any thread that the job still has. The future says whether its work was uncommitted."""
-        return self.submit(sessions.reset) if self._has_thread else None
+        return self.submit(isolation.reset_connections) if self._has_thread else None
 
     def _serve(self) -> None:
         if getattr(self._last_served, "job", None) is not self:
@@ -225,7 +225,7 @@ class OrmCalls:
             if isinstance(error, Interrupted):  # it may have cut an exchange with the server short
                 with suppress(Exception):
                     connections.close_all()
-            keep = any(map(sessions.has_job_state, connections.all(initialized_only=True)))
+            keep = any(map(isolation.has_job_state, connections.all(initialized_only=True)))
             with self._lock:
                 keep = self._has_thread = keep or not self._calls.empty()
             if wanted:
@@ -260,7 +260,7 @@ class IteratorCursors:
             self._lock.release()
 
     def _cursor(self, asking: Any, own_cursor: Callable[[], Any]) -> Any:
-        if sessions.has_job_state(asking) or not asking.settings_dict["AUTOCOMMIT"]:
+        if isolation.has_job_state(asking) or not asking.settings_dict["AUTOCOMMIT"]:
             return own_cursor()  # it must see that state, and the job keeps this connection anyway
         with self._lock:
             if not (connection := self._connections.get(asking.alias)):

@@ -18,11 +18,9 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
 from django_sched.actions import COMMAND_PREFIX
-from django_sched.executors import cleanup, job_threads, process, sessions, wire
-from django_sched.executors.capture import Capture
+from django_sched.executors import capture, isolation, wire
 from django_sched.executors.execute import Interrupted, execute, log_failure, traceback_text
-from django_sched.executors.messages import AfterJob, Job, Outcome
-from django_sched.executors.text import error_text
+from django_sched.executors.messages import AfterJob, Job, Outcome, error_text
 from django_sched.rules.states import Reason
 
 if sys.platform != "win32":
@@ -31,22 +29,22 @@ if sys.platform != "win32":
 _MUCH_MEMORY = 16 * 1024 * 1024
 
 
-class Worker:
+class ProcessWorker:
     def __init__(self, directory: str, ends: wire.Ends, channel: wire.Channel) -> None:
         self._directory, self._channel = directory, channel
         self._pid = os.getpid()
         self._status = wire.SharedStatus(ends.status)
         self._report_progress = partial(self._status.report, 0)
-        self._capture = Capture(ends.output)
+        self._capture = capture.Capture(ends.output)
         self._in_job = self._interrupted = self._connected = False
         self._jobs = 0
-        self._threads = job_threads.JobThreads()
+        self._threads = isolation.JobThreads()
 
         self._handler = self._interrupt
         signal.signal(signal.SIGUSR1, self._handler)
-        process.set_up_signals(ends.status)
+        wire.set_up_signals(ends.status)
 
-        self._first_memory = process.peak_memory()
+        self._first_memory = wire.peak_memory()
         self._first_children = _children_usage()
         self._first_threads = set(threading.enumerate())
 
@@ -58,7 +56,7 @@ class Worker:
                 if fields is None:  # the pool wants back what this worker holds
                     if self._growth() > _MUCH_MEMORY:
                         break
-                    sessions.close_all()
+                    isolation.close_connections()
                     continue
                 job = Job.unpack(fields)
                 self._prepare()
@@ -66,12 +64,12 @@ class Worker:
                 # The active time zone and language are context variables, so they end with the job.
                 outcome = contextvars.copy_context().run(self._run, job)
                 if self._interrupted:  # the pool kills this process as soon as it has answered
-                    cleanup.flush(conf.get().kill_grace.total_seconds() / 2)
+                    capture.flush(conf.get().kill_grace.total_seconds() / 2)
                 if job.path.startswith(COMMAND_PREFIX):
-                    self._channel.send((outcome.pack(), AfterJob.EXITING.value, True))
+                    self._channel.send((outcome.pack(), AfterJob.EXITING.value))
                     return
-                self._channel.send((outcome.pack(), self._clean_up().value, self._capture.has_unread()))
-        process.finalize()
+                self._channel.send((outcome.pack(), self._clean_up().value))
+        wire.finalize()
 
     def _prepare(self) -> None:
         os.chdir(self._directory)
@@ -80,8 +78,8 @@ class Worker:
 
     def _run(self, job: Job) -> Outcome:
         self._jobs += 1
-        self._threads = job_threads.JobThreads()
-        job_threads.current.set(self._threads)
+        self._threads = isolation.JobThreads()
+        isolation.current_threads.set(self._threads)
         try:
             self._in_job = True
             if self._interrupted:
@@ -90,15 +88,15 @@ class Worker:
             signal.alarm(0)
             if os.getpid() != self._pid:  # the job forked, and its child came back here
                 os._exit(bool(outcome.reason))
-            uncommitted = sessions.reset()
+            uncommitted = isolation.reset_connections()
             if job.path.startswith(COMMAND_PREFIX):
-                process.finalize()  # as part of the run, within its time limit
+                wire.finalize()  # as part of the run, within its time limit
             if uncommitted or self._threads.left_uncommitted:
-                outcome = sessions.as_uncommitted(outcome)
+                outcome = isolation.as_uncommitted(outcome)
             self._in_job = False
         except Interrupted as interruption:
             if job.path.startswith(COMMAND_PREFIX):
-                process.finalize()
+                wire.finalize()
             # The pool knows the real reason and times.
             where = error_text(traceback_text(interruption))
             return Outcome(job, Reason.INTERRUPTED.value, datetime.now(UTC), timedelta(), where)
@@ -124,7 +122,7 @@ class Worker:
                 file=sys.stderr,
             )
             return AfterJob.EXITING
-        self._connected = sessions.is_connected()
+        self._connected = isolation.is_connected()
         growth = self._growth()
         if (
             self._interrupted
@@ -139,7 +137,7 @@ class Worker:
         return AfterJob.HOLDING if self._connected or growth > _MUCH_MEMORY else AfterJob.IDLE
 
     def _growth(self) -> int:
-        return process.peak_memory() - self._first_memory
+        return wire.peak_memory() - self._first_memory
 
     def _has_new_threads(self) -> bool:
         """Whether the job left a thread running, other than the daemon threads that libraries keep."""
