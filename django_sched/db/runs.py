@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields
 from datetime import datetime, timedelta
 from typing import Any
 
-from django_sched.db.sql import Sql, Update, Values, WriteBatch, duration, instant
+from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration
 from django_sched.models import Node, Run
 from django_sched.models.database import DatabaseTime, pks
 from django_sched.rules.fan_out import Result, Source
@@ -57,15 +58,11 @@ END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished
 AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
 SHOW = Update("show", Run, ("id", "output", "progress_done", "progress_total"), where=RUNNING_HERE)
 
-SELECT_RUN = """SELECT id, task_id, UTC(scheduled_for) AS scheduled_for, "trigger", attempt, state,
-    UTC(due_at) AS due_at, by_hand, ignore_prerequisites, sent_at IS NOT NULL AS sent, used,
-    "key", own_kwargs, parts, repeats_parts, part, item, retries_used, snoozes,
-    snoozed_for,
-    is_manual, UTC(interval_start) AS interval_start,
-    waiting_for, UTC(waiting_until) AS waiting_until, cause_task_id, cause_run_id FROM {run}"""
-SELECT_SUMMARY = """SELECT r.id, r.task_id, UTC(r.scheduled_for) AS scheduled_for, r.attempt, r.state,
-    r.reason, r.by_hand, UTC(r.covers_until) AS covers_until, UTC(r.interval_start) AS interval_start,
-    r.is_manual, r.own_kwargs IS NOT NULL AS has_own_kwargs FROM {run} r"""
+RUN = Columns(Run, "r", [field.name for field in fields(RunRow)])
+WAIT_REASON = Columns(Run, "r", WaitReason._fields)
+SUMMARY = Columns(Run, "r", RunSummary._fields)
+SELECT_RUN = f"SELECT {RUN.sql}, {WAIT_REASON.sql}, task_id, sent_at IS NOT NULL AS sent FROM {{run}} r"
+SELECT_SUMMARY = f"SELECT {SUMMARY.sql}, r.own_kwargs IS NOT NULL AS has_own_kwargs FROM {{run}} r"
 # Which runs a search of history counts. A manual run that was turned away is never one of them.
 ANY_RUN = "NOT (x.by_hand AND x.reason = 'overlap')"
 PLAIN_RUN = f"{ANY_RUN} AND x.own_kwargs IS NULL"
@@ -113,7 +110,7 @@ class RunStore:
         """The earliest of those runs."""
         rows = self.sql.select(
             f"""{SELECT_RUN} WHERE task_id IN ({{ids}}) AND {NOT_YET_ADMITTED} AND {UNFINISHED}
-            AND scheduled_for <= %s ORDER BY {{run}}.scheduled_for LIMIT %s""",
+            AND scheduled_for <= %s ORDER BY r.scheduled_for LIMIT %s""",
             [until, most],
             tasks,
         )
@@ -325,50 +322,12 @@ def _new_values(run: RunRow) -> dict[str, Any]:
 
 
 def _run_row(row: Any, task: TaskRow) -> RunRow:
-    note = NO_WAIT_REASON
-    if row.waiting_for:
-        note = WaitReason(row.waiting_for, instant(row.waiting_until), row.cause_task_id, row.cause_run_id)
-    return RunRow(
-        task,
-        instant(row.scheduled_for),
-        row.trigger,
-        due_at=instant(row.due_at),
-        attempt=int(row.attempt),
-        state=row.state,
-        by_hand=bool(row.by_hand),
-        ignore_prerequisites=bool(row.ignore_prerequisites),
-        sent=bool(row.sent),
-        id=row.id,
-        used=row.used,
-        wait_reason=note,
-        key=row.key,
-        own_kwargs=row.own_kwargs,
-        parts=row.parts,
-        repeats_parts=bool(row.repeats_parts),
-        part=row.part,
-        item=row.item,
-        retries_used=row.retries_used,
-        snoozes=row.snoozes,
-        is_manual=bool(row.is_manual),
-        interval_start=instant(row.interval_start),
-        snoozed_for=duration(row.snoozed_for),
-    )
+    reason = WaitReason(**WAIT_REASON.read(row)) if row.waiting_for else NO_WAIT_REASON
+    return RunRow(task, sent=bool(row.sent), wait_reason=reason, **RUN.read(row))
 
 
 def _summary(row: Any) -> RunSummary:
-    return RunSummary(
-        row.id,
-        row.task_id,
-        instant(row.scheduled_for),
-        row.attempt,
-        row.state,
-        row.reason,
-        bool(row.by_hand),
-        instant(row.covers_until),
-        instant(row.interval_start),
-        bool(row.is_manual),
-        bool(row.has_own_kwargs),
-    )
+    return RunSummary(has_own_kwargs=bool(row.has_own_kwargs), **SUMMARY.read(row))
 
 
 UNCLAIMED = f"t.sent_at IS NOT NULL AND {PENDING}"

@@ -7,14 +7,15 @@ the rows that are read, `"name"` is a quoted column, and `UTC(column)` a time to
 import re
 import time
 from collections import namedtuple
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import count
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
-from django.db import DataError, OperationalError, connections
+from django.db import DataError, OperationalError, connections, models
 from django.utils.translation import gettext as _
 
 from django_sched import limits
@@ -24,6 +25,7 @@ from django_sched.vendors.base import MICROSECOND, Insert, Model, Update, Values
 from django_sched.vendors.postgresql import PostgreSQL
 
 __all__ = [
+    "Columns",
     "Locked",
     "Model",
     "SingleTripBatch",
@@ -195,6 +197,36 @@ class SingleTripBatch(WriteBatch):
             self._prepared.add(name)
         self._calls.append(f"EXECUTE sched_{name}({'%s, ' * len(params)}%s)")
         self._params += (*params, rows)
+
+
+class Columns:
+    """Those of these names that are columns of the model: how to select them, and how to read them.
+
+    Given the fields of a row class, it spares a new column any further mention. JSON is left as text.
+    """
+
+    def __init__(self, model: Model, table: str, names: Iterable[str]) -> None:
+        columns = {field.attname: field for field in model._meta.concrete_fields}
+        self._names = [name for name in names if name in columns]
+        self._values = attrgetter(*self._names)
+        self._readers = {name: read for name in self._names if (read := _reader(columns[name]))}
+        self.sql: str = ", ".join(
+            f"UTC({table}.{name}) AS {name}" if self._readers.get(name) is instant else f'{table}."{name}"'
+            for name in self._names
+        )
+
+    def read(self, row: Any) -> dict[str, Any]:
+        values = dict(zip(self._names, self._values(row), strict=True))
+        for name, read in self._readers.items():
+            values[name] = read(values[name])
+        return values
+
+
+def _reader(field: Any) -> Callable[[Any], Any] | None:
+    if isinstance(field, models.IntegerField) and not field.null:
+        return int  # SQLite stores text there too, and this raises for it
+    readers: dict[str, Any] = {"DateTimeField": instant, "DurationField": duration, "BooleanField": bool}
+    return readers.get(field.get_internal_type())
 
 
 @lru_cache(maxsize=64)  # the rows of a burst share their times

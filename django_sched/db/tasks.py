@@ -8,8 +8,8 @@ from django.conf import settings
 from django.db.models import Q
 
 from django_sched import conf, schedules
-from django_sched.db.sql import Sql, Update, Values, duration, instant
-from django_sched.models import Command, Cursor, Run, SetAside, Task
+from django_sched.db.sql import Columns, Sql, Update, Values, duration, instant
+from django_sched.models import Calendar, Command, Cursor, Run, SetAside, Task
 from django_sched.models.calendar import DAY_FIELDS, closed_days_text, with_old_calendar
 from django_sched.models.database import batched, pks, read
 from django_sched.models.task import default_overlap
@@ -23,6 +23,12 @@ MOVE_CURSOR = Update("move", Cursor, ("task_id", "next_at", "last_at"))
 RESET_CURSOR = Update("reset", Cursor, CURSOR)
 MARK_DONE = Update("mark_done", Cursor, ("task_id",), "done = TRUE", "once")
 REOPEN = Update("reopen", Cursor, ("task_id",), "done = FALSE")
+
+TASK = Columns(Task, "t", TaskRow._fields)
+SPEC = Columns(Task, "t", ScheduleSpec._fields)
+APPLIED_SPEC = Columns(Cursor, "c", ScheduleSpec._fields)
+POSITION = Columns(Cursor, "c", ScheduleState._fields)
+DAYS = Columns(Calendar, "k", DAY_FIELDS)
 
 ZONE = "COALESCE(NULLIF(t.timezone, ''), %s)"
 EDITED = f"""(t.schedule <> c.schedule OR {ZONE} <> c.timezone
@@ -44,13 +50,8 @@ class TaskStore:
 
     def read(self, task_ids: Iterable[int]) -> dict[int, TaskRow]:
         rows = self.sql.select(
-            f"""SELECT t.id, t.name, t.action, t.args, t.kwargs, t.timeout, t.on_timeout, t.overlap,
-                t.catch_up, t.catch_up_window, t.priority, t."group", t.jitter, t.executor, t.retry_delay,
-                t.schedule, {ZONE} AS timezone, t.enabled, t.once, UTC(t.starts_at) AS starts_at,
-                UTC(t.ends_at) AS ends_at, UTC(t.restarted_at) AS restarted_at,
-                t.on_closed_day, k.weekdays, k.country, k.subdivision, k.categories, k.closed, k."open",
-                c.closed_days,
-                UTC(c.next_at) AS next_at, UTC(c.last_at) AS last_at, c.done, c.problem, {EDITED} AS edited,
+            f"""SELECT {TASK.sql}, {SPEC.sql}, {POSITION.sql}, {DAYS.sql}, t.on_closed_day, c.closed_days,
+                {EDITED} AS edited,
                 (SELECT MAX(CASE WHEN for_each THEN prerequisite_id ELSE 0 END) FROM {{dependency}}
                     WHERE task_id = t.id) AS source,
                 (SELECT MAX(CASE WHEN for_each THEN 1 ELSE 0 END) FROM {{dependency}}
@@ -58,16 +59,14 @@ class TaskStore:
             FROM {{task}} t LEFT JOIN {{cursor}} c ON c.task_id = t.id AND c.task_id IN ({{ids}})
             LEFT JOIN {{calendar}} k ON k.id = t.calendar_id
             WHERE t.id IN ({{ids}})""",
-            [settings.TIME_ZONE] * 2,
+            [settings.TIME_ZONE],
             task_ids,
         )
         applied = self.sql.select(
-            """SELECT task_id, schedule, timezone, enabled, once, UTC(starts_at) AS starts_at,
-                UTC(ends_at) AS ends_at, UTC(restarted_at) AS restarted_at, closed_days
-            FROM {cursor} WHERE task_id IN ({ids})""",
+            f"SELECT task_id, {APPLIED_SPEC.sql} FROM {{cursor}} c WHERE task_id IN ({{ids}})",
             ids=[row.id for row in rows if row.edited],
         )
-        earlier = {row.task_id: _timing(row, row.closed_days) for row in applied}
+        earlier = {row.task_id: ScheduleSpec(**APPLIED_SPEC.read(row)) for row in applied}
         return {row.id: _task_row(row, earlier.get(row.id)) for row in rows}
 
     def names(self, task_ids: Iterable[int]) -> dict[int, str]:
@@ -173,49 +172,23 @@ class TaskStore:
         return free
 
 
-def _timing(row: Any, closed_days: str) -> ScheduleSpec:
-    return ScheduleSpec(
-        row.schedule,
-        row.timezone,
-        bool(row.enabled),
-        bool(row.once),
-        instant(row.starts_at),
-        instant(row.ends_at),
-        instant(row.restarted_at),
-        closed_days,
-    )
-
-
 def _task_row(row: Any, earlier: ScheduleSpec | None) -> TaskRow:
     """`earlier` is the timing that the cursor was computed from, if the task has been edited since."""
-    days = tuple(getattr(row, name) for name in DAY_FIELDS)
-    timing = _timing(row, "" if row.weekdays is None else closed_days_text(days, row.on_closed_day))
-    position = None
+    days = "" if row.weekdays is None else closed_days_text(tuple(DAYS.read(row).values()), row.on_closed_day)
+    zone = row.timezone or settings.TIME_ZONE
+    timing, position = ScheduleSpec(**SPEC.read(row) | {"timezone": zone}, closed_days=days), None
     if row.done is not None:
-        earlier = earlier or (
-            timing if timing.closed_days == row.closed_days else _timing(row, row.closed_days)
-        )
-        position = ScheduleState(
-            earlier, instant(row.next_at), instant(row.last_at), bool(row.done), row.problem
-        )
+        if not earlier:  # its calendar may still have been
+            earlier = timing if days == row.closed_days else timing._replace(closed_days=row.closed_days)
+        position = ScheduleState(earlier, **POSITION.read(row))
     if type(row.priority) is not int:  # SQLite stores anything
         raise ValueError(f"The priority {row.priority!r} is not a whole number.")
+    values = TASK.read(row)
+    values["overlap"] = row.overlap or default_overlap(timing.schedule)
+    values["retry_delay"] = values["retry_delay"] or timedelta(0)
+    values["executor"] = row.executor or conf.LOCAL_EXECUTOR
     return TaskRow(
-        id=row.id,
-        name=row.name,
-        action=row.action,
-        args=row.args,
-        kwargs=row.kwargs,
-        timeout=duration(row.timeout),
-        on_timeout=row.on_timeout,
-        overlap=row.overlap or default_overlap(timing.schedule),
-        catch_up=row.catch_up,
-        catch_up_window=duration(row.catch_up_window),
-        retry_delay=duration(row.retry_delay) or timedelta(0),
-        priority=row.priority,
-        group=row.group,
-        jitter=duration(row.jitter),
-        executor=row.executor or conf.LOCAL_EXECUTOR,
+        **values,
         is_after=schedules.is_after(timing.schedule),
         has_prerequisites=row.source is not None,
         has_dependents=row.is_source is not None,

@@ -275,7 +275,7 @@ def _rewire(wanted: Edges, existing: Collection[int]) -> None:
         Dependency.objects.filter(pk__in=ids).only("task").delete()
     Dependency.objects.bulk_update(altered, list(EDGE_FIELDS), BATCH_ROWS)
     for ids in batched(sorted({other for _pk, other in added})):  # one may be in the course of being deleted
-        if len(locks.shared(Task.objects.filter(pk__in=ids).only("pk"), allow_edits=True)) < len(ids):
+        if len(locks.shared(Task.objects.filter(pk__in=ids).only("pk"))) < len(ids):
             raise Conflict
     Dependency.objects.bulk_create(added.values(), BATCH_ROWS)
 

@@ -52,13 +52,9 @@ def for_update(rows: Rows) -> Rows:
     return rows.select_for_update(no_key=connections[rows.db].features.has_select_for_no_key_update)
 
 
-def shared(rows: QuerySet[Any], *, allow_edits: bool = False) -> list[Any]:
-    """Read rows, and keep others from changing them. Unlike `for_update`, readers do not wait for readers.
-
-    With `allow_edits`, PostgreSQL holds up only a deletion or a change of key.
-    """
-    vendor = vendor_of(connections[rows.db])
-    clause = vendor.FOR_KEY_SHARE if allow_edits else vendor.FOR_SHARE
+def shared(rows: QuerySet[Any]) -> list[Any]:
+    """Read rows, and keep others from deleting them. MySQL holds up their edits too, but no other reader."""
+    clause = vendor_of(connections[rows.db]).FOR_SHARE
     try:
         sql, params = rows.query.get_compiler(rows.db).as_sql()
     except EmptyResultSet:

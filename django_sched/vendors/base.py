@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 from django.apps import apps
@@ -63,7 +63,7 @@ class Vendor:
     """Reads a time in UTC, whatever the connection's zone."""
     QUOTE = '"'
     FOR_UPDATE = "FOR UPDATE"
-    FOR_SHARE = FOR_KEY_SHARE = ""
+    FOR_SHARE = ""
     ON_CONFLICT_UPDATE = "ON CONFLICT ({key}) DO UPDATE SET"
     EXACT_COLLATION: str | None = None
     JSON_DEPTH = limits.JSON_DEPTH
@@ -238,6 +238,7 @@ class Vendor:
         return self.connection.create_cursor()
 
     @staticmethod
+    @lru_cache(maxsize=8)  # the rows of a burst share their times
     def _write_time(value: datetime) -> str:
         return str(value).removesuffix("+00:00")
 

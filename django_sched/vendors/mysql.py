@@ -24,7 +24,7 @@ _written = WeakSet[Any]()
 class MySQL(Vendor):
     NOW = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
     QUOTE = "`"
-    FOR_SHARE = FOR_KEY_SHARE = "LOCK IN SHARE MODE"
+    FOR_SHARE = "LOCK IN SHARE MODE"
     ON_CONFLICT_UPDATE = "ON DUPLICATE KEY UPDATE"
     EXACT_COLLATION = "utf8mb4_bin"  # the default ignores case, accents and trailing spaces
     JSON_DEPTH = limits.MYSQL_JSON_DEPTH

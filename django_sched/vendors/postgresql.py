@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from django.db import Error, connections, router
@@ -22,7 +22,7 @@ IN_TRANSACTION = (1, 2, 3)  # libpq's ACTIVE, INTRANS and INERROR
 class PostgreSQL(Vendor):
     NOW = "date_part('epoch', clock_timestamp())"
     IN_UTC = "({} AT TIME ZONE 'UTC')"
-    FOR_SHARE, FOR_KEY_SHARE = "FOR SHARE", "FOR KEY SHARE"
+    FOR_SHARE = "FOR KEY SHARE"
     TIMEOUT_OPTIONS = ("connect_timeout",)
 
     waits_for_ever = writes_in_with = True
@@ -71,6 +71,7 @@ class PostgreSQL(Vendor):
         return [ids.pop(key, None) for key in keys]
 
     @staticmethod
+    @lru_cache(maxsize=8)
     def _write_time(value: datetime) -> str:
         return value.isoformat()
 
