@@ -17,7 +17,7 @@ from django_sched import api, limits
 from django_sched.admin import arguments, charts, explain, history, run_list
 from django_sched.admin.base import ConcurrentEdit, ReadOnlyAdmin, require, selects_unseen_rows
 from django_sched.admin.run_forms import RetryForm
-from django_sched.api.cancelling import cancel_runs
+from django_sched.api.runs import cancel_runs
 from django_sched.models import Run, Task
 from django_sched.models import database as unreadable
 from django_sched.rules.states import UNFINISHED, State

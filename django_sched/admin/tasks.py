@@ -32,7 +32,7 @@ from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
 from django_sched.admin.run_forms import BackfillForm, RunNowForm
 from django_sched.admin.status import finished, statuses
-from django_sched.api.retrying import run_to_retry
+from django_sched.api.reprocessing import run_to_retry
 from django_sched.models import Dependency, Run, Task, validation
 from django_sched.models.database import utcnow, writing
 from django_sched.rules.states import Overlap, State

@@ -14,30 +14,27 @@ from django_sched.runtime.context import Skip, Snooze, current_run
 from django_sched.text.results import ResultNotStored
 
 _MODULES = {
-    "django_sched.api.backfilling": "backfill backfill_times",
-    "django_sched.api.calendars": "add_calendar",
-    "django_sched.api.cancelling": "cancel",
     "django_sched.api.holding": "hold release",
     "django_sched.api.one_offs": "cancel_pending run_at",
-    "django_sched.api.retrying": "plan_retry retry",
-    "django_sched.api.runs": "run_many run_now",
-    "django_sched.api.tasks": "add add_many delete list_tasks remove remove_all resume resume_all upcoming",
+    "django_sched.api.reprocessing": "backfill backfill_times plan_retry retry",
+    "django_sched.api.runs": "cancel run_many run_now",
     "django_sched.api.scheduler": "Scheduler",
+    "django_sched.api.tasks": (
+        "add add_calendar add_many delete list_tasks remove remove_all resume resume_all upcoming"
+    ),
     "django_sched.editing.writer": "get_task",
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from django_sched.api.backfilling import backfill, backfill_times
-    from django_sched.api.calendars import add_calendar
-    from django_sched.api.cancelling import cancel
     from django_sched.api.holding import hold, release
     from django_sched.api.one_offs import cancel_pending, run_at
-    from django_sched.api.retrying import plan_retry, retry
-    from django_sched.api.runs import run_many, run_now
+    from django_sched.api.reprocessing import backfill, backfill_times, plan_retry, retry
+    from django_sched.api.runs import cancel, run_many, run_now
     from django_sched.api.scheduler import Scheduler
     from django_sched.api.tasks import (
         add,
+        add_calendar,
         add_many,
         delete,
         list_tasks,

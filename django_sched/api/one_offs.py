@@ -14,8 +14,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
-from django_sched.api.cancelling import cancel_runs
-from django_sched.api.runs import check_by, check_storable, own_arguments
+from django_sched.api.runs import cancel_runs, check_by, check_storable, own_arguments
 from django_sched.db.one_offs import OneOffStore
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task, task_key

@@ -1,22 +1,25 @@
-"""Starting runs by hand. In every call, `by` is the name shown as who did it."""
+"""Starting and cancelling runs. In every call, `by` is the name shown as who did it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
+from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task, get_tasks
-from django_sched.models import Run, Task, dependency
+from django_sched.engine import recorder
+from django_sched.models import Run, Task, dependency, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.fields import StorageCheck
 from django_sched.models.validation import checked_kwargs
 from django_sched.rules import graph
-from django_sched.rules.states import Trigger
-from django_sched.rules.timing import INSTANT
+from django_sched.rules.states import UNFINISHED, State, Trigger
+from django_sched.rules.timing import INSTANT, READ_AHEAD
+from django_sched.services.reporting import report
 
 RunRef = Run | int
 
@@ -69,6 +72,37 @@ def insert(runs: list[Run]) -> bool:
             raise
         return False
     return True
+
+
+def cancel(run: RunRef, *, by: str = "") -> Run:
+    """End a pending run now, or have a running one stopped. A run that has ended is left as it is."""
+    run = get_run(run)
+    cancel_runs(Run.objects.filter(pk=run.pk), by=by)
+    run.refresh_from_db()
+    return run
+
+
+def cancel_runs(runs: QuerySet[Run], *, by: str = "", error: str = "") -> int:
+    """Cancel these runs, and the parts of the steps among them. Returns how many this call changed."""
+    check_by(by)
+    with writing():
+        unfinished = runs.filter(state__in=UNFINISHED, cancel_requested=False)
+        ids = sorted(unfinished.values_list("pk", flat=True))
+        return sum(_cancel(batch, by, error) for batch in batched(ids))
+
+
+def _cancel(ids: list[int], by: str, error: str) -> int:
+    unfinished = Run.objects.filter(pk__in=ids, finished_at=None, cancel_requested=False).order_by("pk")
+    runs = list(locks.for_update(unfinished.only("task", "scheduled_for", "key", "state", "parts", "due_at")))
+    pending, now = [run for run in runs if run.state == State.PENDING], utcnow()
+    Run.objects.filter(pk__in=[run.pk for run in runs]).update(cancel_requested=True, cancelled_by=by)
+    events = recorder.cancel_pending(pending, error or _("Cancelled before it started."), now)
+    notify(runs=[run.pk for run in runs if run.due_at or run.scheduled_for <= now + READ_AHEAD])
+    transaction.on_commit(lambda: report(events), using=alias(), robust=True)
+    for step in runs:
+        if step.parts:
+            cancel_runs(step.part_runs(), by=by, error=error)
+    return len(runs)
 
 
 def get_run(run: RunRef) -> Run:

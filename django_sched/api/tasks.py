@@ -1,8 +1,8 @@
-"""Adding, pausing, deleting and listing tasks."""
+"""Adding, pausing, deleting and listing tasks, and adding their calendars."""
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from functools import cache
@@ -23,7 +23,7 @@ from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
 from django_sched.models import Calendar, Task, locks
 from django_sched.models.cursor import forecast
-from django_sched.models.database import alias, batched, read, utcnow, writing
+from django_sched.models.database import alias, batched, read, upsert, utcnow, writing
 from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS
 from django_sched.models.validation import group_warning, parsed_schedule
@@ -217,3 +217,25 @@ def preview(
     if calendar:
         task.calendar = calendar if isinstance(calendar, Calendar) else get_calendar(calendar)
     return parsed_schedule(task)
+
+
+def add_calendar(
+    name: str,
+    *,
+    country: str | None = None,
+    subdivision: str | None = None,
+    categories: str | Collection[str] = (),
+    weekdays: str | Iterable[str] | None = None,
+    closed: str | Iterable[date | str] = (),
+    open: str | Iterable[date | str] = (),
+) -> Calendar:
+    """Validate and store a calendar. One with this name is replaced, and its tasks move at once."""
+    values: dict[str, Any] = {"categories": categories, "weekdays": weekdays, "closed": closed, "open": open}
+    calendar = Calendar(name=name, country=country or "", subdivision=subdivision or "", **values)
+    calendar.clean_fields()
+    with writing():
+        # The upsert makes callers with one name take turns, whether or not the calendar exists yet.
+        upsert(Calendar.objects.all(), [Calendar(name=calendar.name)], "name", ["name"])
+        calendar.pk = locks.for_update(Calendar.objects.all()).get(name=calendar.name).pk
+        calendar.save()
+    return calendar

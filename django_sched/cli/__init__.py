@@ -9,14 +9,14 @@ from django.db import Error as DatabaseError
 from django.db import OperationalError, ProgrammingError
 from django.utils.translation import gettext as _
 
-from django_sched.cli import checking, holding, import_export, runs, tasks
+from django_sched.cli import import_export, operations, runs, tasks
 from django_sched.cli.arguments import Subcommands
 from django_sched.cli.console import Console, Exit, printable
 
 
 def add_subcommands(parser: ArgumentParser) -> None:
     subcommands = Subcommands(parser)
-    for module in (tasks, runs, holding, checking, import_export):
+    for module in (tasks, runs, operations, import_export):
         module.declare(subcommands)
 
 

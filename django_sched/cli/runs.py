@@ -1,29 +1,35 @@
 """runs, show, run, run-at, retry, cancel, cancel-pending and backfill."""
 
 import json
+import math
+import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from os.path import commonprefix
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management.base import CommandError
-from django.db import connections
+from django.db import connections, reset_queries
 from django.db.models import Q, QuerySet
+from django.db.utils import InterfaceError, OperationalError
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_sched import api, limits
+from django_sched import api, conf, limits
 from django_sched.api.one_offs import checked_key
 from django_sched.api.plans import Plan
-from django_sched.api.retrying import run_to_retry
-from django_sched.cli import following
+from django_sched.api.reprocessing import run_to_retry
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
+from django_sched.cli.operations import no_scheduler, scheduler_is_alive, warn_if_held, warn_if_unattended
 from django_sched.models import Calendar, Run, RunKey, SetAside, Task
 from django_sched.models.database import alias, utcnow, writing
 from django_sched.rules.states import State
-from django_sched.text.durations import describe_duration, parse_duration
+from django_sched.text.durations import describe_duration, format_duration, parse_duration
 from django_sched.text.results import result_text
 from django_sched.text.user_input import quoted
 
@@ -32,6 +38,11 @@ LISTED = (
     *("started_at", "finished_at", "duration", "covers", "part", "parts"),
 )
 DETAILS = ("requested_by", "cancel_requested", "args", "kwargs", "item", "error", "output")
+
+POLL_SECONDS = 0.2
+LEASES_TO_WAIT = 3
+"""How long to wait with no scheduler, or no database: a deploy may be under way."""
+LANDMARK_LENGTH = 2_000
 
 
 def declare(subcommands: Subcommands) -> None:
@@ -193,9 +204,9 @@ def show(console: Console, options: Namespace) -> None:
         text = _("Parts: %(states)s. `sched runs --parts-of %(id)d` lists them.")
         console.say("", text % {"states": states, "id": run.pk})
     texts = {
-        _("Arguments"): following.json_text(run.args or None),
-        _("Keyword arguments"): following.json_text(run.kwargs or None),
-        _("Item"): following.json_text(run.item),
+        _("Arguments"): _json_text(run.args or None),
+        _("Keyword arguments"): _json_text(run.kwargs or None),
+        _("Item"): _json_text(run.item),
         _("Result"): result_text(run.stored_result),
         _("Output"): run.output,
         _("Error"): run.error,
@@ -203,6 +214,10 @@ def show(console: Console, options: Namespace) -> None:
     for heading, text in texts.items():
         if text:
             console.stream(f"\n{heading}:\n{text.rstrip()}\n")
+
+
+def _json_text(value: object) -> str:
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def run_now(console: Console, options: Namespace) -> None:
@@ -224,7 +239,7 @@ def run_at(console: Console, options: Namespace) -> None:
     console.say(_("Queued run %(id)d of %(task)s for %(at)s.") % values)
     if not task.enabled:
         console.remark(_("The task is paused, and the run waits until it is resumed."))
-    following.warn_if_unattended(console)
+    warn_if_unattended(console)
 
 
 def _kwargs(options: Namespace) -> Any:
@@ -263,17 +278,17 @@ def _start(console: Console, options: Namespace, make_run: Callable[[], Run]) ->
     if not waits:
         _answer(console, run)
         console.say(queued)
-        following.warn_if_unattended(console)
+        warn_if_unattended(console)
         return
     console.remark(queued)
-    run, gave_up = following.follow(console, run, timeout)
+    run, gave_up = _follow(console, run, timeout)
     _answer(console, run)
     if gave_up:
         state = _("Run %(id)d is still %(state)s.") % {"id": run.pk, "state": run.state}
         raise CommandError(f"{gave_up} {state}", returncode=Exit.GAVE_UP)
     if run.state != State.COMPLETED:
-        raise CommandError(following.outcome(run), returncode=Exit.FAILED)
-    console.remark(following.outcome(run))
+        raise CommandError(_outcome(run), returncode=Exit.FAILED)
+    console.remark(_outcome(run))
 
 
 def cancel(console: Console, options: Namespace) -> None:
@@ -312,6 +327,88 @@ def _show_plan(console: Console, plan: Plan, *, dry_run: bool) -> None:
     else:
         _table(console, rows)
         console.say(ngettext("Queued %d run.", "Queued %d runs.", size) % size)
-        following.warn_if_unattended(console)
+        warn_if_unattended(console)
     for warning in plan.warnings:
         console.remark(warning)
+
+
+# `--wait`: following an occurrence through its attempts.
+
+
+def _outcome(run: Run) -> str:
+    values = {"id": run.pk, "state": run.state, "reason": run.reason}
+    if run.state != State.COMPLETED:
+        return _("Run %(id)d %(state)s (%(reason)s).") % values
+    text = _("Run %(id)d completed in %(time)s.") % (
+        values | {"time": describe_duration(run.duration or timedelta())}
+    )
+    return (
+        text if run.stored_result is None else text + " " + _("Result: %s") % result_text(run.stored_result)
+    )
+
+
+def unseen(shown: str, output: str) -> str:
+    """What is new in a job's output. Past its limit, the stored text loses its middle."""
+    if output.startswith(shown):
+        return output[len(shown) :]
+    same = len(commonprefix([shown, output]))  # noqa: RUF071
+    landmark = shown[-LANDMARK_LENGTH:]
+    found = output.rfind(landmark, same)
+    return output[same:] if found < 0 else output[found + len(landmark) :]
+
+
+class _Follower:
+    def __init__(self, console: Console, run: Run) -> None:
+        self.console, self.run = console, run
+        self._shown = ""
+
+    def catch_up(self) -> None:
+        # One query, and a retry is written with its failure: an ended attempt with none after it is the last.
+        attempts = self.run.attempts().filter(attempt__gte=self.run.attempt)
+        if not attempts:  # asked for by task and time, because a fail-over can give its id to another run
+            raise Run.DoesNotExist(_("Run %d has been deleted.") % self.run.pk)
+        for run in attempts:
+            if run.pk != self.run.pk:
+                self.console.remark(_outcome(self.run) + " " + _("Attempt %d follows.") % run.attempt)
+                self._shown = ""
+            self.run = run
+            self._show()
+
+    def _show(self) -> None:
+        run = self.run
+        output = run.output if run.has_ended else run.output.rstrip("\ufffd")  # it may be half a character
+        self.console.stream(unseen(self._shown, output))
+        self._shown = output
+        if run.has_ended:
+            self.console.stream("\n" if output and not output.endswith("\n") else "")
+            self.console.stream(run.error and run.error.rstrip() + "\n")
+
+
+def _follow(console: Console, run: Run, timeout: timedelta | None) -> tuple[Run, str]:
+    """The last attempt and, if it has not ended, why the wait did."""
+    follower, longest_wait = _Follower(console, run), LEASES_TO_WAIT * conf.get().lease
+    deadline = math.inf if timeout is None else time.monotonic() + timeout.total_seconds()
+    trouble_since = None
+    with suppress(OperationalError, InterfaceError):  # the loop reports an outage, and waits for its end
+        warn_if_held(console)
+    while True:
+        try:
+            follower.catch_up()
+            if follower.run.has_ended:
+                return follower.run, ""
+            trouble = "" if scheduler_is_alive(follower.run.owner) else no_scheduler()
+        except (OperationalError, InterfaceError) as error:
+            connections[alias()].close()
+            trouble = _("The database failed: %s") % str(error).strip()
+        now = time.monotonic()
+        if not trouble:
+            trouble_since = None
+        elif trouble_since is None:
+            trouble_since = now
+            console.remark(trouble + " " + _("Waiting up to %s.") % format_duration(longest_wait))
+        elif now - trouble_since > longest_wait.total_seconds():
+            return follower.run, trouble
+        if now >= deadline:
+            return follower.run, _("The time to wait is up.")
+        reset_queries()
+        time.sleep(POLL_SECONDS)

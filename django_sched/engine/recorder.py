@@ -1,9 +1,9 @@
-"""Stores the planner's decisions, and how runs end. Every ending passes through `_end`."""
+"""Stores the planner's decisions, and how runs end. Every ending in a tick passes through `_end`."""
 
 import logging
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.utils.translation import gettext as _
 
@@ -12,10 +12,10 @@ from django_sched.db.sql import Values
 from django_sched.db.tasks import Move
 from django_sched.engine.tick import Event, Tick
 from django_sched.executors.messages import Outcome
-from django_sched.models import AlertCandidate
+from django_sched.models import AlertCandidate, Run, Task
 from django_sched.models.command import notify
 from django_sched.rules import policies
-from django_sched.rules.rows import Ending, RunRow
+from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.rules.timing import is_ahead
 
@@ -118,6 +118,18 @@ def fail_stored(tick: Tick, run_ids: Collection[int], reason: str, error: str) -
 
     rows = [(run_id, row.task_id) for run_id, row in tick.store.runs.status(run_ids).items()]
     tick.quarantine.write(rows, fail, lambda row: row[1])
+
+
+def cancel_pending(runs: list[Run], error: str, now: datetime) -> list[Event]:
+    """End runs in the caller's own transaction, which has locked them. It needs no scheduler, and no tick.
+
+    A cancel has no retry and no alert, so it needs nothing else of `_end`.
+    """
+    state, reason = FAILED, Reason.CANCELLED.value
+    rows = Run.objects.filter(pk__in=[run.pk for run in runs])
+    rows.update(state=state, reason=reason, error=error, finished_at=now, **NO_WAIT_REASON._asdict())
+    names = dict(Task.objects.filter(pk__in={run.task_id for run in runs}).values_list("pk", "name"))
+    return [Event(run.pk, run.task_id, names.get(run.task_id, ""), state, reason, error) for run in runs]
 
 
 def add_alert_candidates(events: Iterable[Event]) -> None:

@@ -41,7 +41,7 @@ def test_wait_follows_output_and_retries_and_exits_with_the_outcome(runscheduler
 
 def test_wait_says_that_no_scheduler_is_alive_and_gives_up(transactional_db, settings, monkeypatch):
     settings.SCHED = {"LEASE": "1s"}
-    monkeypatch.setattr("django_sched.cli.following.LEASES_TO_WAIT", 0)
+    monkeypatch.setattr("django_sched.cli.runs.LEASES_TO_WAIT", 0)
     api.add("@manual", basic.echo, name="greet")
 
     result = sched("run", "greet", "--wait", "--json")

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_sched import api
 from django_sched.cli import console
-from django_sched.cli.following import unseen
+from django_sched.cli.runs import unseen
 from django_sched.executors.messages import Output
 from django_sched.models import Run, Task
 from django_sched.models.database import alias

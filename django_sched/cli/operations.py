@@ -1,20 +1,20 @@
-"""check and health."""
+"""check, health, hold and release."""
 
 from argparse import Namespace
 from collections import defaultdict
 
 from django.core.exceptions import ValidationError
 from django.core.management.base import CommandError
-from django.db.models import prefetch_related_objects
+from django.db.models import Q, prefetch_related_objects
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_sched import health, schedules
-from django_sched.cli.arguments import Subcommands
+from django_sched import api, health, schedules
+from django_sched.cli.arguments import Subcommands, user
 from django_sched.cli.console import Console, Exit
 from django_sched.declarations import Locked, find, rehearsed
 from django_sched.editing.checking import faults
-from django_sched.models import Calendar, Dependency, Run, SetAside, Task
+from django_sched.models import Calendar, Dependency, Hold, Node, Run, SetAside, Task
 from django_sched.models.cursor import forecast
 from django_sched.models.database import batched, read, utcnow
 from django_sched.models.validation import group_warning
@@ -25,6 +25,9 @@ def declare(subcommands: Subcommands) -> None:
     parser = subcommands.add("check", check, _("Check that every enabled task could still run."))
     parser.add_argument("--all", action="store_true", help=_("Paused and finished tasks too."))
     subcommands.add("health", report_health, _("Check that a scheduler leads and nothing is overdue."))
+    parser = subcommands.add("hold", hold, _("Start no job and mail no alert until `release`."))
+    parser.add_argument("--cause", default="", metavar="TEXT", help=_("Why, for others to read."))
+    subcommands.add("release", release, _("End the hold."))
 
 
 def check(console: Console, options: Namespace) -> None:
@@ -97,3 +100,40 @@ def report_health(console: Console, options: Namespace) -> None:
     if not report.ok:
         raise CommandError(_("Not healthy."), returncode=Exit.FAILED)
     console.say(_("Healthy."))
+
+
+def hold(console: Console, options: Namespace) -> None:
+    held = api.hold(by=user(), cause=options.cause)
+    console.answer({"hold": held.as_dict()})
+    console.say(held.describe())
+
+
+def release(console: Console, options: Namespace) -> None:
+    ended = api.release(by=user())
+    console.answer({"released": ended.as_dict() if ended else None})
+    if not ended:
+        console.say(_("Scheduling was not on hold."))
+    elif ended.is_copy:
+        console.say(_("Released. This copy of a database now runs its tasks as this site's own."))
+    else:
+        console.say(_("Released."))
+    warn_if_held(console)
+
+
+def scheduler_is_alive(owner: str = "") -> bool:
+    return Node.objects.alive().filter(Q(remote=False, stopping=False) | Q(pk=owner)).exists()
+
+
+def no_scheduler() -> str:
+    return _("No scheduler is alive, and nothing runs until `manage.py runscheduler` is started.")
+
+
+def warn_if_held(console: Console) -> None:
+    if hold := Hold.objects.first():
+        console.remark(hold.describe())
+
+
+def warn_if_unattended(console: Console) -> None:
+    if not scheduler_is_alive():
+        console.remark(no_scheduler())
+    warn_if_held(console)
