@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_sched.executors import isolation, project
 from django_sched.runtime.context import Interrupted
 from django_sched.runtime.transactions import UncommittedWork
+from django_sched.vendors import vendor_of
 
 _IDLE_SECONDS = 1.0
 
@@ -247,7 +248,7 @@ class IteratorCursors:
         self._open: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def attach(self, connection: Any) -> None:
-        if connection.vendor != "postgresql":
+        if not vendor_of(connection).has_server_side_cursors:
             connection.features.can_use_chunked_reads = False
         elif "chunked_cursor" not in vars(connection):
             connection.chunked_cursor = partial(self._cursor, connection, connection.chunked_cursor)

@@ -78,6 +78,7 @@ class Vendor:
     """Whether a `WITH` clause may write."""
     has_quick_distinct = False
     """Whether DISTINCT jumps from one value to the next in an index, without reading each row."""
+    has_server_side_cursors = False
     has_single_trip = False
     """Whether this session can send a `SingleTripBatch`."""
 

@@ -25,7 +25,7 @@ class PostgreSQL(Vendor):
     FOR_SHARE = "FOR KEY SHARE"
     TIMEOUT_OPTIONS = ("connect_timeout",)
 
-    waits_for_ever = writes_in_with = True
+    waits_for_ever = writes_in_with = has_server_side_cursors = True
     _is_pooled = False
     """Whether a pooler lends this session to others between our transactions."""
     _limits: dict[str, Any]
