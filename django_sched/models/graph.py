@@ -1,3 +1,0 @@
-from django_sched.models.dependency import downstream, upstream
-
-__all__ = ["downstream", "upstream"]
