@@ -136,11 +136,14 @@ def _first_not_run(old: ScheduleState, timing: ScheduleSpec, now: datetime) -> d
         before = schedule
     at = _first_after(max(timing.restarted_at, old.last_at or timing.restarted_at), schedule, timing)
     to_come = old.next_at or timing.ends_at
+    passed = min(now, old.next_at - INSTANT) if old.next_at else now
     while at:
         earlier = schedule.counterparts(at, before)
-        if earlier and to_come and max(earlier) >= to_come:
-            return at
-        if not earlier and (at > now or (old.next_at and at >= old.next_at)):  # its day was closed before
+        if not earlier:  # its day was closed before, and what has passed of such days does not run
+            if at > passed:
+                return at
+            at = passed
+        elif to_come and max(earlier) >= to_come:
             return at
         at = timing.clip(schedule.next_after(at))
     return None

@@ -11,6 +11,7 @@ from django_sched import api
 from django_sched.models import Calendar
 from django_sched.rules.timing import ScheduleSpec, ScheduleState, reposition
 from django_sched.schedules import parse
+from django_sched.schedules.kinds import WallClock
 
 day, at = date.fromisoformat, datetime.fromisoformat
 THIRD_WEEKDAY = "DTSTART:20270101T090000 RRULE:FREQ=MONTHLY;BYDAY=MO,TU,WE,TH,FR;BYSETPOS=3"
@@ -221,3 +222,17 @@ def test_a_position_that_was_counted_over_all_days_runs_once(now, expected):
     position = ScheduleState(old, old.parse().next_after(now), old.parse().latest_at_or_before(now))
     new = old._replace(closed_days=str(calendar(country="US").closed_days()))
     assert reposition(position, new, now)[0].next_at == at(f"2027-{expected} 09:00Z")
+
+
+def test_reopening_past_days_does_not_walk_through_their_times(monkeypatch):
+    def timing(**fields):
+        text = str(calendar(weekdays="mon-sun", **fields).closed_days())
+        return ScheduleSpec("* * * * *", "UTC", True, False, None, None, at("2026-12-01 00:00Z"), text)
+
+    asked, counterparts = [], WallClock.counterparts
+    monkeypatch.setattr(WallClock, "counterparts", lambda *args: asked.append(args) or counterparts(*args))
+    old = ScheduleState(
+        timing(closed="2027-01-01..2027-01-31"), at("2027-02-01 00:00Z"), at("2026-12-31 23:59Z")
+    )
+    assert reposition(old, timing(), at("2027-01-21 12:00Z"))[0].next_at == at("2027-01-21 12:01Z")
+    assert len(asked) < 5
