@@ -102,7 +102,7 @@ def problems(task: "Task", skip: set[str], fans_out: bool | None) -> dict[str, V
     """An error for each field that has one. A check is left out if a field that it reads is unusable."""
     found: dict[str, ValidationError] = {}
     call = ("args", "kwargs", "action"), lambda task: _check_call(task, task.kwargs, fans_out)
-    for fields, check in [*CHECKS, call]:
+    for fields, check in [*CHECKS, call, *POLICY_CHECKS]:
         if skip.isdisjoint(fields) and found.keys().isdisjoint(fields):
             try:
                 check(task)
@@ -294,7 +294,10 @@ def _alert_emails(task: "Task") -> None:
             raise ValidationError(_("%r is not an email address.") % address) from None
 
 
-CHECKS: list[tuple[tuple[str, ...], Callable[["Task"], object]]] = [
+Check = tuple[tuple[str, ...], Callable[["Task"], object]]
+"""The fields that a function reads, with the one that gets its error first."""
+
+CHECKS: list[Check] = [
     *(((name,), partial(_time, name)) for name in ("starts_at", "ends_at")),
     (("restarted_at",), _restarted_at),
     (("description",), _description),
@@ -306,6 +309,8 @@ CHECKS: list[tuple[tuple[str, ...], Callable[["Task"], object]]] = [
     (("action",), _action),
     (("args",), _args),
     (("kwargs",), _kwargs),
+]
+POLICY_CHECKS: list[Check] = [
     (("timeout",), _timeout),
     (("on_timeout",), _on_timeout),
     (("ends_at", "starts_at"), _period),
