@@ -1,7 +1,7 @@
 """A real job, followed through the admin's pages. `tests/remote` does the same on remote executors."""
 
 from django_sched import api
-from tests.integration.admin_pages import visit
+from tests.admin.pages import visit
 from tests.testapp.jobs import watched
 from tests.waiting import wait_for
 

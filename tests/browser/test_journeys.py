@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from django_sched import api
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
-from tests.integration.admin_pages import add, url
+from tests.admin.pages import add, url
 from tests.waiting import wait_for
 
 TWO_STEPS = "tests.testapp.jobs.watched.two_steps"

@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 from django_sched import api
 from django_sched.models import Node, Run
 from django_sched.models.database import utcnow
+from tests.admin.pages import add, scheduler, url
 from tests.browser.test_journeys import button, link
-from tests.integration.admin_pages import add, scheduler, url
 
 
 def refresh(page):

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from django_sched.models import Run, Task
+from tests.admin.pages import add, url
 from tests.browser.test_journeys import button, choose_prerequisite
 from tests.conftest import ROOT
-from tests.integration.admin_pages import add, url
 from tests.servers import free_port
 from tests.waiting import wait_for
 

@@ -24,7 +24,7 @@ MANAGE = """
 POOL = """
 import django, json
 django.setup()
-from tests.integration.pools import DrivenPool
+from tests.executors.pools import DrivenPool
 pool = DrivenPool(1)
 pool.start()
 def run(name, *args, **fields):

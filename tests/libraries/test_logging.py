@@ -73,7 +73,7 @@ def test_buffered_records_are_flushed_at_a_timeout(project, how):
     project.write({"store/jobs.py": JOBS, "store/__init__.py": BUFFER, "config.py": GRACE})
     project.in_pool(f"""
         if "{how}" == "shared":
-            from tests.integration.pools import DrivenSharedPool
+            from tests.executors.pools import DrivenSharedPool
             (shared := DrivenSharedPool()).start()
             pool.close()
             pool = shared

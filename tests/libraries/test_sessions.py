@@ -52,7 +52,7 @@ JOBS = """
         return os.getpid()
 """
 SHARED = """
-from tests.integration.pools import DrivenSharedPool, job
+from tests.executors.pools import DrivenSharedPool, job
 from store.jobs import sql
 pool.close()
 pool = DrivenSharedPool(threads=16)

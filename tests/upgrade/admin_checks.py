@@ -9,7 +9,7 @@ from django.urls import reverse
 
 from django_sched import api, schedules
 from django_sched.models import Calendar, Hold, Run, Task
-from tests.integration.admin_pages import visit
+from tests.admin.pages import visit
 
 MAY_BE_FORBIDDEN = {f"django_sched_{model}_{page}" for model in ("run", "node") for page in ("add", "delete")}
 
