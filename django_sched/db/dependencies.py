@@ -6,6 +6,7 @@ from datetime import datetime
 
 from django_sched.db import Store
 from django_sched.db.runs import ANY_RUN, PLAIN_RUN, SCHEDULED_RUN
+from django_sched.models import PrunedPeriod
 from django_sched.rules import pairing
 from django_sched.rules.graph import Edge
 from django_sched.rules.pairing import Input, Past, TaskGraph
@@ -149,6 +150,8 @@ class DependencyResolver:
         for (start, end), task_ids in by_span.items():
             runs = self._read_span({*task_ids, *map(self.graph.head, task_ids)}, start, end, with_manual)
             pasts |= {pk: Past(runs[pk], self.graph.history(pk, runs)) for pk in task_ids}
+        for period in PrunedPeriod.objects.in_bulk([pk for pk in pasts if not pasts[pk].history]).values():
+            pasts[period.pk].pruned_until = period.end
         return pasts
 
     def _read_span(

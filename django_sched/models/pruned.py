@@ -27,7 +27,7 @@ class PrunedPeriod(models.Model):
     @classmethod
     def extend(cls, runs: RunQuerySet) -> None:
         """Take in the intervals of these runs. Call it in the transaction that deletes them."""
-        occurrences = runs.scheduled().values_list("task")
+        occurrences = runs.occurrences().values_list("task")
         bounds = models.Min("interval_start"), models.Min("scheduled_for"), models.Max("scheduled_for")
         periods = [
             cls(task_id, min(start or first, first - INSTANT), last)

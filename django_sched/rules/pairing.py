@@ -159,6 +159,8 @@ class Past:
     def __init__(self, runs: list[RunSummary], history: History | None) -> None:
         """`runs` come oldest first."""
         self.history = history
+        self.pruned_until: datetime | None = None
+        """For a task without fire times, of which nothing else says whether a run is absent."""
         self._runs = {run.scheduled_for: run for run in runs}
         self._times = list(self._runs)
         self._stretches = [run for run in runs if run.covers_until]
@@ -226,6 +228,9 @@ def inputs(tasks: TaskGraph, run: RunRow, edge: Edge, past: Past, since: datetim
         elif past.history and not run.is_extra:
             failed = [other for other in past.usable_by(run, since, run.scheduled_for) if other.may_fail]
             times = [failed[-1].scheduled_for if failed else latest]
+    reaches_back_to = since if since and edge.needs == Needs.ALL else latest
+    if past.pruned_until and reaches_back_to and reaches_back_to < past.pruned_until:
+        return [Input(edge, task, past.pruned_until)]  # a run that it needs may be gone
     if not times or len(times) > limits.INPUTS:
         return [Input(edge, task, too_many=bool(times), is_empty=not times)]
     return [_input(tasks, run, Input(edge, task, at), past) for at in times]

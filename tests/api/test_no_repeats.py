@@ -201,3 +201,24 @@ def test_run_now_offers_that_retry_first(world, failed_night, admin_client):
     assert len(world.runs("charge")) == 1
     assert admin_client.post(url, {"post": "yes"}).status_code == 302
     assert len(world.runs("charge")) == 2
+
+
+def test_a_retry_does_not_complete_on_what_pruning_has_left_of_its_manual_inputs(world):
+    upload = world.add("upload")
+    world.add("total", "0 0 1 * *", after=api.Wait(upload, needs="all"))
+    world.instant = {"upload": "", "total": "error"}
+    for _ in range(3):
+        world.advance("1d")
+        api.run_now(upload)
+        world.advance("9d")
+    world.advance("5d")
+    [failed] = world.runs("total")
+    assert len(failed.used) == 3
+    prune(world.now)
+    world.instant["total"] = ""
+
+    api.retry(failed)
+    world.settle()
+
+    retried = world.runs("total")[-1]
+    assert retried.reason == "prerequisite_missing"
