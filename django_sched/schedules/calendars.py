@@ -17,7 +17,17 @@ from django.utils.translation import gettext_lazy
 
 from django_sched.schedules.cron import WEEKDAY, ranges
 from django_sched.schedules.date_lists import read_dates
-from django_sched.schedules.kinds import DAY, HORIZON, At, Every, Pattern, Schedule, WallClock, seconds_of_day
+from django_sched.schedules.kinds import (
+    DAY,
+    HORIZON,
+    At,
+    Batch,
+    Every,
+    Pattern,
+    Schedule,
+    WallClock,
+    seconds_of_day,
+)
 from django_sched.schedules.rule import RulePattern
 from django_sched.schedules.zones import one_instant
 from django_sched.text.user_input import quoted, tidy
@@ -357,26 +367,17 @@ class EveryOnOpenDays(Every):
     def _latest(self, t: datetime, anchor: datetime | None) -> datetime | None:
         if not (last := super()._latest(t, anchor)):
             return None
-        first = last - (HORIZON // self.step + 1) * self.step
-        return next((first + steps[-1] * self.step for steps in self._steps_back(first, last) if steps), None)
+        return self._last_between(last - (HORIZON // self.step + 1) * self.step, last)
 
-    def _between(self, first: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        count = 0
-        newest: list[datetime] = []
-        for steps in self._steps_back(first, until):
-            count += len(steps)
-            newest += (first + number * self.step for number in steps[::-1][: keep - len(newest)])
-        return count, newest[::-1]
-
-    def _steps_back(self, first: datetime, until: datetime) -> Iterator[range]:
-        """For each open day, the last first, how many steps after `first` its occurrences are."""
-        end = (until - first) // self.step + 1
-        while end > 1:
-            day = (first + (end - 1) * self.step).astimezone(self.zone).date()
-            start = min(max(self._steps_to(day, first), 1), end - 1)
+    def _batches_back(self, start: datetime, end: datetime) -> Iterator[Batch]:
+        """One batch for each open day."""
+        stop = (end - start) // self.step + 1
+        while stop > 1:
+            day = (start + (stop - 1) * self.step).astimezone(self.zone).date()
+            first = min(max(self._steps_to(day, start), 1), stop - 1)
             if self.closed_days.is_open(day):
-                yield range(start, end)
-            end = start
+                yield start, range(first, stop)
+            stop = first
 
     def _steps_to(self, day: date, origin: datetime) -> int:
         """How many steps from `origin` it takes to reach or pass the start of this day."""

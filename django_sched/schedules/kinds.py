@@ -20,6 +20,16 @@ Kind = Literal["cron", "rule", "every", "at", "after", "manual"]
 DAY = timedelta(days=1)
 # How far to look for a fire time. Cron's rarest day, 29 February on a given weekday, can take 40 years.
 HORIZON = 50 * 366 * DAY
+SECOND, HOUR = timedelta(seconds=1), timedelta(hours=1)
+# No zone changes its offset and changes it back within this time.
+STRIDE = timedelta(days=3)
+# Between these, an instant can be shown in any zone.
+START_OF_TIME, END_OF_TIME = datetime.min.replace(tzinfo=UTC) + DAY, datetime.max.replace(tzinfo=UTC) - DAY
+# The calendar repeats, so a pattern with no start of its own can be tried from any instant.
+SOME_TIME = datetime(2026, 1, 1, tzinfo=UTC)
+
+Batch = tuple[datetime, Sequence[int]]
+"""Fire times, as an origin and how many steps after it each is. A step is the interval, or else a second."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ class Schedule(ABC):
         first, until = first.astimezone(UTC), until.astimezone(UTC)
         if first > until:
             return 0, []
-        count, last = self._between(first, until, keep)
+        count, last = _cached_between(self, first, min(until, END_OF_TIME), keep)
         return count + 1, [first, *last] if count < keep else list(last)
 
     def counterparts(self, t: datetime, other: "Schedule") -> list[datetime]:
@@ -83,9 +93,23 @@ class Schedule(ABC):
     def _latest(self, t: datetime, anchor: datetime | None) -> datetime | None:
         return None
 
-    def _between(self, first: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        """As `span`, without `first` itself."""
-        return 0, []
+    def _batches_back(self, start: datetime, end: datetime) -> Iterator[Batch]:
+        """The fire times after the occurrence `start` and up to `end`, the last batch first."""
+        return iter(())
+
+    def _last_between(self, start: datetime, end: datetime) -> datetime | None:
+        batches, step = self._batches_back(start, end), self.interval or SECOND
+        return next((origin + steps[-1] * step for origin, steps in batches if steps), None)
+
+    def _between(self, start: datetime, end: datetime, keep: int) -> tuple[int, list[datetime]]:
+        """How many fire times lie after the occurrence `start` and up to `end`, and the last `keep`."""
+        count, step = 0, self.interval or SECOND
+        newest: list[datetime] = []
+        for origin, steps in self._batches_back(start, end):
+            count += len(steps)
+            if wanted := keep - len(newest):
+                newest += (origin + number * step for number in steps[::-1][:wanted])
+        return count, newest[::-1]
 
 
 @dataclass(frozen=True)
@@ -106,9 +130,8 @@ class Every(Schedule):
     def _latest(self, t: datetime, anchor: datetime | None) -> datetime | None:
         return anchor and t - (t - anchor) % self.step
 
-    def _between(self, first: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        count = (until - first) // self.step
-        return count, [first + self.step * (n + 1) for n in range(max(count - keep, 0), count)]
+    def _batches_back(self, start: datetime, end: datetime) -> Iterator[Batch]:
+        yield start, range(1, (end - start) // self.step + 1)
 
 
 @dataclass(frozen=True)
@@ -144,18 +167,6 @@ class Manual(Schedule):
 
     def describe(self) -> str:
         return _("Only when started by hand")
-
-
-SECOND, HOUR = timedelta(seconds=1), timedelta(hours=1)
-# No zone changes its offset and changes it back within this time.
-STRIDE = timedelta(days=3)
-# Between these, an instant can be shown in any zone.
-START_OF_TIME, END_OF_TIME = datetime.min.replace(tzinfo=UTC) + DAY, datetime.max.replace(tzinfo=UTC) - DAY
-# The calendar repeats, so a pattern with no start of its own can be tried from any instant.
-SOME_TIME = datetime(2026, 1, 1, tzinfo=UTC)
-
-Batch = tuple[datetime, Sequence[int]]
-"""Fire times, as an origin and the seconds after it."""
 
 
 class Pattern(ABC):
@@ -236,9 +247,6 @@ class WallClock(Schedule):
     def _latest(self, t: datetime, anchor: datetime | None) -> datetime | None:
         return _cached_latest(self, min(t, END_OF_TIME))
 
-    def _between(self, first: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        return _cached_between(self, first, min(until, END_OF_TIME), keep)
-
     def _find_next(self, t: datetime) -> datetime | None:
         wall = t.astimezone(self.zone).replace(tzinfo=None)
         if not self.pattern.follows_clock_changes:
@@ -260,20 +268,9 @@ class WallClock(Schedule):
         )
         end = last + STRIDE if t - last > STRIDE else t
         start = end - min(HORIZON, end - first + DAY, end - START_OF_TIME)
-        batches = self._batches_back(start, end)
-        return next((origin + seconds[-1] * SECOND for origin, seconds in batches if seconds), None)
-
-    def _find_between(self, first: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        count = 0
-        newest: list[datetime] = []
-        for origin, seconds in self._batches_back(first, until):
-            count += len(seconds)
-            if wanted := keep - len(newest):
-                newest += (origin + second * SECOND for second in seconds[::-1][:wanted])
-        return count, newest[::-1]
+        return self._last_between(start, end)
 
     def _batches_back(self, start: datetime, end: datetime) -> Iterator[Batch]:
-        """The fire times after `start` and up to `end`, the last batch first."""
         while end > start:
             earlier = end - min(STRIDE, end - start)
             yield from self._stride_back(earlier, end)
@@ -298,4 +295,4 @@ class WallClock(Schedule):
 # Tasks that share a schedule ask the same question at the same moment.
 _cached_next = lru_cache(maxsize=16_384)(WallClock._find_next)
 _cached_latest = lru_cache(maxsize=16_384)(WallClock._find_latest)
-_cached_between = lru_cache(maxsize=256)(WallClock._find_between)
+_cached_between = lru_cache(maxsize=256)(Schedule._between)
