@@ -8,19 +8,20 @@ Stopping the job interrupts those calls too, so that none commits after the run 
 """
 
 import ctypes
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
+from django.utils.connection import ConnectionProxy
 from django.utils.translation import gettext as _
 
 from django_sched.executors.messages import Outcome
@@ -28,14 +29,16 @@ from django_sched.rules.states import Reason
 from django_sched.runtime import transactions
 from django_sched.runtime.context import Interrupted
 from django_sched.runtime.transactions import job_connections
+from django_sched.vendors import vendor_of
 
-_LEAVE_SESSION_ALONE = ("django.", "django_sched.")
+_LEAVE_SESSION_ALONE = ("django.", "django_sched.", "sentry_sdk.", "opentelemetry.")
 _RAW_QUERY_MODULE = "django.db.models.sql.query"  # for `Model.objects.raw()`
-
+_CHANGES_SESSION = re.compile(r"set_config|advisory_lock|get_lock|:=")  # in a `Func` or a `RawSQL`
 
 T = TypeVar("T")
 
 current_threads: ContextVar["JobThreads | None"] = ContextVar("job_threads", default=None)
+_pool_thread = threading.local()
 
 
 def install() -> None:
@@ -48,30 +51,46 @@ def install() -> None:
 
 
 def _watch_connections() -> None:
-    """Set `ran_raw_sql` on a connection when code outside Django asks for a cursor, or for the driver."""
+    """Set `ran_raw_sql` on a connection when code outside Django asks for a cursor or the driver."""
 
-    def noting_caller(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @wraps(method)
-        def call(connection: Any) -> Any:
-            result = method(connection)
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not caller.startswith(_LEAVE_SESSION_ALONE) or caller == _RAW_QUERY_MODULE:
-                connection.ran_raw_sql = True
-            return result
+    def cursor(connection: Any) -> Any:
+        made = django_cursor(connection)
+        if _is_foreign(sys._getframe(1).f_globals.get("__name__", "")):
+            connection.ran_raw_sql = True
+        return made
 
-        return call
+    def get_driver(connection: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller == ConnectionProxy.__module__:  # `django.db.connection` only passes it on
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+        if _is_foreign(caller) and caller not in [kind.__module__ for kind in type(connection).__mro__]:
+            connection.ran_raw_sql = True
+        return vars(connection)["connection"]
+
+    def set_driver(connection: Any, driver: Any) -> None:
+        vars(connection)["connection"] = driver
 
     def connect(connection: Any) -> None:
         django_connect(connection)
         connection.ran_raw_sql = False  # what `connection_created` receivers set up is meant for every job
+        vendor_of(connection).watch_writes()
+        if _watch_sql not in connection.execute_wrappers:
+            connection.execute_wrappers.insert(0, _watch_sql)  # `execute_wrapper()` removes the last one
 
-    connection_created.connect(transactions.watch_writes)
     wrapper: Any = BaseDatabaseWrapper
-    django_connect = wrapper.connect
-    wrapper.ran_raw_sql = False
-    wrapper.connect = connect
-    wrapper.cursor = noting_caller(wrapper.cursor)
-    wrapper.ensure_connection = noting_caller(wrapper.ensure_connection)
+    django_cursor, django_connect = wrapper.cursor, wrapper.connect
+    wrapper.cursor, wrapper.connect, wrapper.ran_raw_sql = cursor, connect, False
+    wrapper.connection = property(get_driver, set_driver)
+
+
+def _is_foreign(module: str) -> bool:
+    return not module.startswith(_LEAVE_SESSION_ALONE) or module == _RAW_QUERY_MODULE
+
+
+def _watch_sql(execute: Any, sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    if isinstance(sql, str) and _CHANGES_SESSION.search(sql.lower()):
+        context["connection"].ran_raw_sql = True
+    return execute(sql, params, many, context)
 
 
 def has_job_state(connection: Any) -> bool:
@@ -98,7 +117,7 @@ def reset_connections(*, close: bool = False, skip: Collection[Any] = ()) -> boo
             connection.set_schema_to_public()
         try:
             if _may_be_in_transaction(connection) and transactions.in_transaction(connection):
-                uncommitted |= transactions.may_have_written(connection)
+                uncommitted |= vendor_of(connection).may_have_written()
                 print(_("The job left a transaction open. It was rolled back."), file=sys.stderr)
                 _discard(connection)
             elif close or connection.ran_raw_sql:
@@ -145,8 +164,6 @@ def close_connections() -> None:
 class JobThreads:
     """The threads that work for one job."""
 
-    left_uncommitted = False
-    """Whether a thread that the job started has ended with writes that it had not committed."""
     _interruptions = 0
 
     def __init__(self) -> None:
@@ -154,6 +171,15 @@ class JobThreads:
         """Held to interrupt a call and to end one, so that an interruption never reaches the next call."""
         self.working: dict[int, int] = {}
         """For each thread that is making a call: how often the job had been interrupted before it."""
+        self.started: set[threading.Thread] = set()
+        """The threads that it has started, and that have not ended."""
+        self.in_transaction: set[int] = set()
+        """The pool threads on which its last call left writes that are not committed."""
+        self.was_rolled_back = False
+
+    @property
+    def left_uncommitted(self) -> bool:
+        return self.was_rolled_back or bool(self.in_transaction)
 
     def interruptible(self, call: Callable[[], T]) -> Callable[[], T]:
         return partial(self._call, call, self._interruptions)
@@ -195,7 +221,8 @@ def _watch_threads() -> None:
 
     def submit(pool: ThreadPoolExecutor, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if job := current_threads.get():
-            return pool_submit(pool, job.interruptible(partial(call, *args, **kwargs)))
+            interruptible = job.interruptible(partial(call, *args, **kwargs))
+            return pool_submit(pool, _call_in_pool, interruptible, job, job_connections.get())
         return pool_submit(pool, call, *args, **kwargs)
 
     def start(thread: threading.Thread) -> None:
@@ -207,6 +234,20 @@ def _watch_threads() -> None:
     threading.Thread.start = start  # type: ignore[method-assign,assignment]
 
 
+def _call_in_pool(call: Callable[[], T], job: JobThreads, closed_by_job: set[Any] | None) -> T:
+    """The pool may outlast the run, so its thread's connections are reset when it next works for another."""
+    last_job, _pool_thread.job = getattr(_pool_thread, "job", job), job
+    if last_job is not job and any(map(has_job_state, connections.all(initialized_only=True))):
+        last_job.was_rolled_back |= reset_connections()
+    try:
+        return call()
+    finally:
+        job.in_transaction.discard(thread := threading.get_ident())
+        for connection in set(connections.all(initialized_only=True)) - (closed_by_job or set()):
+            if _may_be_in_transaction(connection) and transactions.has_uncommitted_work(connection):
+                job.in_transaction.add(thread)
+
+
 def _close_connections_at_end(thread: threading.Thread, job: JobThreads) -> None:
     run, closed_by_job = thread.run, job_connections.get()
 
@@ -215,7 +256,9 @@ def _close_connections_at_end(thread: threading.Thread, job: JobThreads) -> None
             run()
         finally:
             if reset_connections(close=True, skip=closed_by_job or ()):
-                job.left_uncommitted = True
+                job.was_rolled_back = True
+            job.started.discard(thread)
             vars(thread).pop("run", None)  # a cycle
 
+    job.started.add(thread)
     vars(thread)["run"] = MethodType(run_and_close, thread)  # a method, because Sentry wraps it as one

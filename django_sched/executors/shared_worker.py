@@ -44,6 +44,7 @@ from django_sched.rules.states import Reason
 
 _WATCH_SECONDS = 0.2
 _POLL_SECONDS = 0.01
+_POOL_THREADS = ("ThreadPoolExecutor", "asyncio", "django_sched", "sentry")
 _OWN_MODULES = ("django_sched.", "threading", "asyncio.", "concurrent.", "asgiref.")
 
 _running: contextvars.ContextVar["RunningJob | None"] = contextvars.ContextVar("running", default=None)
@@ -210,7 +211,9 @@ class SharedWorker:
         if self._is_async and not (outcome or running.stopped):
             self._accept([running])
             return
-        running.left_uncommitted |= context.run(isolation.reset_connections, close=running.stopped)
+        running.was_rolled_back |= context.run(isolation.reset_connections, close=running.stopped)
+        if running.started and not running.stopped:
+            context.run(_report_threads, running)
         while running.stopped and running.working:
             time.sleep(_POLL_SECONDS)
         self._end(running, outcome)
@@ -252,7 +255,7 @@ class SharedWorker:
             await _pause()
         while running.orm and (ending := running.orm.end()):
             with suppress(asyncio.CancelledError):
-                running.left_uncommitted |= await asyncio.wrap_future(ending)
+                running.was_rolled_back |= await asyncio.wrap_future(ending)
         self._end(running, outcome)
 
     async def _end_tasks(self, running: RunningJob) -> None:
@@ -416,6 +419,11 @@ async def _cancel_tasks(running: RunningJob, *creators: Creator) -> None:
 async def _pause() -> None:
     with suppress(asyncio.CancelledError):  # by a job that cancels every task
         await asyncio.sleep(_POLL_SECONDS)
+
+
+def _report_threads(running: RunningJob) -> None:
+    if any(not thread.name.startswith(_POOL_THREADS) for thread in running.started.copy()):
+        print(_("The job left a thread running. It is killed when this process ends."), file=sys.stderr)
 
 
 def _cancelled(job: Job, error: BaseException) -> Outcome:

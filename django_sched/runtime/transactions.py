@@ -23,7 +23,7 @@ class UncommittedWork(Exception):
 
 def has_uncommitted_work(connection: Any) -> bool:
     """Whether it has a transaction open, other than one that is known to have only read."""
-    return in_transaction(connection) and may_have_written(connection)
+    return in_transaction(connection) and vendor_of(connection).may_have_written()
 
 
 @contextmanager
@@ -52,11 +52,6 @@ def _note_connection(connection: Any, **kwargs: Any) -> None:
         opened.add(connection)
 
 
-def watch_writes(connection: Any, **kwargs: Any) -> None:
-    """In a worker, a receiver of `connection_created`."""
-    vendor_of(connection).watch_writes()
-
-
 def close(connection: Any) -> None:
     """Close it. After raw SQL it must not go back to Django's pool, which would keep its session."""
     is_pooled = connection.connection is not None and connection.settings_dict["OPTIONS"].get("pool")
@@ -71,7 +66,3 @@ def in_transaction(connection: Any) -> bool:
     if connection.connection is None:
         return False
     return bool(connection.in_atomic_block) or vendor_of(connection).in_transaction()
-
-
-def may_have_written(connection: Any) -> bool:
-    return vendor_of(connection).may_have_written()

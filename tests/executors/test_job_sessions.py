@@ -52,9 +52,14 @@ def test_async_jobs_each_keep_their_session_between_calls(shared):
     assert not set(before) & set(numbers)
 
 
-@pytest.mark.parametrize("name", ["mark", "mark_in_thread"])
+@pytest.mark.parametrize("name", ["mark", "mark_in_thread", "mark_in_module_pool"])
 def test_the_next_run_finds_nothing_in_its_session(pool, name):
     assert pool.result("", 101, **of(name)) == pool.result("", 102, **of(name))
+
+
+@pytest.mark.parametrize("how", ["orm", "driver"])
+def test_a_session_that_is_changed_without_a_cursor_is_not_passed_on(pool, how):
+    assert pool.result("", how, 101, **of("mark_through")) == pool.result("", how, 102, **of("mark_through"))
 
 
 def test_iterators_that_wait_for_a_semaphore_do_not_deadlock(shared):
@@ -87,7 +92,7 @@ def test_a_stop_interrupts_the_thread_that_works_for_the_job(pool, tmp_path, nam
     assert not Group.objects.exists()
 
 
-@pytest.mark.parametrize("how", ["thread", "pool"])
+@pytest.mark.parametrize("how", ["thread", "pool", "module pool"])
 def test_a_transaction_left_in_a_plain_jobs_own_thread_fails_the_run(pool, how):
     assert "rolled back" in pool.run("", how, **of("leave_open_in_thread")).error
     assert not Group.objects.exists()
@@ -119,5 +124,5 @@ def test_a_shared_clients_task_lasts_while_other_runs_may_need_it(shared, tmp_pa
     assert shared.result("", first, **of("ask")) == "answer"
 
 
-def test_a_thread_that_is_left_running_is_named(pools):
-    assert "left a thread running" in pools["default"].run("abandon", "thread").output
+def test_a_thread_that_is_left_running_is_named(pool):
+    assert "left a thread running" in pool.run("", **of("leave_thread")).output

@@ -8,8 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
-from django.contrib.auth.models import Group
+from django.contrib.auth.models import Group, Permission
 from django.db import connection, transaction
+from django.db.models.expressions import RawSQL
 
 _SET = {
     "postgresql": "SET application_name = '{}'",
@@ -17,6 +18,10 @@ _SET = {
     "sqlite": "PRAGMA cache_size = {}",
 }
 _GET = {"postgresql": "SHOW application_name", "mysql": "SELECT @mark", "sqlite": "PRAGMA cache_size"}
+_IN_A_QUERY = {
+    "postgresql": ("current_setting('application_name')", "set_config('application_name', '{}', false)"),
+    "mysql": ("@mark", "@mark := {}"),
+}
 
 
 def mark(number=None):
@@ -27,6 +32,29 @@ def mark(number=None):
         if number:
             cursor.execute(_SET[connection.vendor].format(number))
     return str(found)
+
+
+def mark_through(how, number):
+    """Change the session without asking Django for a cursor. Returns the number that was there."""
+    permissions = Permission.objects.all()
+    permissions.exists()
+    if how == "orm" and connection.vendor in _IN_A_QUERY:  # SQLite has no function for it
+        read, write = _IN_A_QUERY[connection.vendor]
+        found = permissions.annotate(mark=RawSQL(read, [])).values_list("mark", flat=True)[0]
+        permissions.annotate(mark=RawSQL(write.format(number), [])).first()
+    else:
+        cursor = connection.connection.cursor()
+        cursor.execute(_GET[connection.vendor])
+        found = cursor.fetchall()[0][0]
+        cursor.execute(_SET[connection.vendor].format(number))
+    return str(found)
+
+
+_module_pool = ThreadPoolExecutor(1)
+
+
+def mark_in_module_pool(number):
+    return _module_pool.submit(mark, number).result()
 
 
 async def mark_twice(number):
@@ -99,12 +127,18 @@ def _leave_open():
 
 
 def leave_open_in_thread(how):
-    if how == "pool":
+    if how == "module pool":
+        _module_pool.submit(_leave_open).result()
+    elif how == "pool":
         with ThreadPoolExecutor(1) as pool:
             pool.submit(_leave_open)
     else:
         (thread := threading.Thread(target=_leave_open)).start()
         thread.join()
+
+
+def leave_thread():
+    threading.Thread(target=lambda: time.sleep(600)).start()
 
 
 _kept_tasks = set()
