@@ -220,7 +220,8 @@ def test_children_have_the_usual_signals(pool):
 def run():
     def stored(task, day, state, **fields):
         when = datetime(2027, 3, day, tzinfo=UTC)
-        return Run.objects.create(task=task, scheduled_for=when, state=state, **fields)
+        fields = {"reason": "" if state == "completed" else "error", **fields}
+        return Run.objects.create(task=task, scheduled_for=when, state=state, finished_at=when, **fields)
 
     extract, load = (
         Task.objects.create(name=name, schedule="@manual", action="tests.testapp.jobs.pool.nothing")
