@@ -117,16 +117,20 @@ class Function(Action):
         self.signature = str(self._signature)
         self.doc = inspect.getdoc(function) or ""
         self.is_async = iscoroutinefunction(function) and not self._is_celery_task
+        self._fitting: object = None
         self.takes_argument = self._fault([None], {}) is None
 
     @property
     def parameters(self) -> list[Parameter]:
         return _parameters(function_of(self._target), self._signature)
 
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        # Binding takes longer than a quick job, and depends only on this shape.
+        if not (type(args) is list and type(kwargs) is dict and self._fitting == (len(args), kwargs.keys())):
+            super().check_arguments(args, kwargs)
+            self._fitting = len(args), set(kwargs)
+
     def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
-        with suppress(TypeError):
-            self._signature.bind(*args, **kwargs)
-            return None
         field = "args"
         try:
             self._signature.bind_partial(*args)

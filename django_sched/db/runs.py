@@ -1,6 +1,7 @@
 """Runs. Every write is conditional, so a run only moves forward, whoever else is writing."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from datetime import datetime, timedelta
@@ -227,9 +228,12 @@ class RunStore:
 
     def add(self, runs: list[RunRow]) -> None:
         """Store new runs as pending, and give them ids. One that exists already keeps the id zero."""
-        if rows := [_new_values(run) for run in runs]:
-            ids = self.sql.insert(Run, tuple(rows[0]), [tuple(row.values()) for row in rows], key=4)
-            for run, run_id in zip(runs, ids, strict=True):
+        by_columns = defaultdict[tuple[str, ...], dict[RunRow, Values]](dict)
+        for run in runs:
+            values = _new_values(run)
+            by_columns[tuple(values)][run] = tuple(values.values())
+        for columns, rows in by_columns.items():
+            for run, run_id in zip(rows, self.sql.insert(Run, columns, [*rows.values()], key=4), strict=True):
                 run.id = run_id or 0
 
     def admit(self, batch: WriteBatch, runs: list[RunRow]) -> None:
@@ -298,8 +302,8 @@ class RunStore:
 
 
 def _new_values(run: RunRow) -> dict[str, Any]:
-    """By column. The first four are the unique key."""
-    return {
+    """By column. The first four are the unique key. A plain occurrence needs few, and so is quicker."""
+    values = {
         "task_id": run.task.id,
         "scheduled_for": run.scheduled_for,
         "key": run.key,
@@ -308,6 +312,10 @@ def _new_values(run: RunRow) -> dict[str, Any]:
         "state": "pending",
         "due_at": run.due_at,
         "interval_start": run.interval_start,
+    }
+    if not (run.is_extra or run.skipped or run.by_hand or run.ignore_prerequisites or run.retries_used):
+        return values
+    return values | {
         "is_manual": run.is_manual,
         "by_hand": run.by_hand,
         "ignore_prerequisites": run.ignore_prerequisites,

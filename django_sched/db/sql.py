@@ -216,9 +216,10 @@ class Columns:
         )
 
     def read(self, row: Any) -> dict[str, Any]:
-        values = dict(zip(self._names, self._values(row), strict=True))
+        values = dict(zip(self._names, self._values(row)))  # noqa: B905
         for name, read in self._readers.items():
-            values[name] = read(values[name])
+            if (value := values[name]) is not None:
+                values[name] = read(value)
         return values
 
 

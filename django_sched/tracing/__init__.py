@@ -31,6 +31,8 @@ def _tracer(name: str) -> Tracer:
 
 def tracers() -> list[Tracer]:
     """Those that the project has set up."""
+    if sys.modules.keys().isdisjoint(_SDKS):  # the quick way, since every job asks
+        return []
     return [each for sdk, name in _SDKS.items() if sdk in sys.modules and (each := _tracer(name)).is_active()]
 
 
