@@ -70,6 +70,7 @@ def test_the_schedulers_threads_do_not_wait_for_a_blocked_log(reporter, unblock,
 def test_a_blocked_receiver_does_not_hold_up_the_log(transactional_db, reporter, caplog, monkeypatch):
     monkeypatch.setattr(reporting, "MAX_QUEUED", 2)
     run, unblock = api.cancel(api.run_now(api.add("@manual", basic.nothing))), threading.Event()
+    reporter.flush()
     caplog.clear()
 
     def receiver(**kwargs):
