@@ -9,14 +9,13 @@ from django.utils.translation import ngettext
 
 from django_sched import limits
 from django_sched.db.dependencies import DependencyResolver
-from django_sched.db.runs import SCHEDULED_RUN
 from django_sched.db.tasks import Move
 from django_sched.engine.recorder import Decisions
 from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Quarantine
 from django_sched.rules import fan_out, pairing, policies
 from django_sched.rules.policies import Admission
-from django_sched.rules.rows import Ending, RunRow, RunSummary, TaskRow
+from django_sched.rules.rows import Ending, RunRow, TaskRow
 from django_sched.rules.states import NEVER_RAN, Reason, State, Trigger
 from django_sched.rules.timing import INSTANT, SkippedRange
 
@@ -32,7 +31,6 @@ class Occurrences:
         self.queue, self.resolver, self.quarantine, self.now = queue, resolver, quarantine, now
         self.graph, self.runs = resolver.graph, resolver.store.runs
         self.decisions = Decisions()
-        self._prepared: set[int] = set()
         self._unstored = defaultdict[int, list[RunRow]](list)
         """The runs of each task that this step has let in."""
         self._followed: set[tuple[int, datetime, str]] = set()
@@ -41,8 +39,8 @@ class Occurrences:
         """Each task's latest run in this step, which a join cannot yet find in the database."""
         self._last_at: dict[int, datetime] = {}
         """Each task's latest occurrence in this step, with or without a run."""
-        self._stored_until: dict[int, datetime] = {}
-        """For some tasks, where the interval of their latest stored run ends."""
+        self._unsure: list[RunRow] = []
+        """The runs into whose intervals a backfill under an earlier schedule may reach."""
 
     @property
     def is_full(self) -> bool:
@@ -57,20 +55,15 @@ class Occurrences:
         return max(room // len(pipeline), 0 if unfinished else 1)
 
     def prepare(self, tasks: Iterable[TaskRow]) -> None:
-        """Read what is needed to make these tasks' runs, and their followers."""
-        tasks = [task for task in tasks if task.id not in self._prepared]
-        self._prepared.update(task.id for task in tasks)
+        """Read what is needed to make the followers of these tasks' runs."""
         linked = {task.id: task for task in tasks if task.has_dependents or task.has_prerequisites}
         self.graph.tasks |= linked
         if followers := self.resolver.load_followers(pk for pk in linked if linked[pk].has_dependents):
             self.quarantine.read(followers, self.resolver.load_prerequisites)
-        # Since an edit, a backfill may have gone further than the cursor knows.
-        unsure = followers | {task.id for task in tasks if _is_first_since_edit(task)}
-        for run in self.quarantine.read(unsure, self._latest_scheduled):
-            self._stored_until[run.task_id] = run.covers_until or run.scheduled_for
 
     def finish(self) -> Decisions:
         """The decisions, with the moves of the followers' cursors. Their next intervals start there."""
+        self._start_after_backfills()
         for task_id, at in self._last_at.items():
             if (task := self.graph.tasks.get(task_id)) and task.is_after and task.position:
                 self.decisions.moves.append(Move(task, task.position._replace(next_at=None, last_at=at)))
@@ -150,18 +143,32 @@ class Occurrences:
 
     # Intervals.
 
-    def _latest_scheduled(self, task_ids: list[int]) -> Iterable[RunSummary]:
-        return self.runs.latest(task_ids, self.now, SCHEDULED_RUN).values()
-
     def _start_interval(self, run: RunRow, cause: RunRow | None = None) -> None:
         task, at = run.task, run.scheduled_for
-        # Another input of a join may have passed this very occurrence over.
-        known = self._last_at.get(task.id), task.position and task.position.last_at
-        last_at = max((time for time in known if time and time < at), default=None)
-        run.interval_start = pairing.interval_start(
-            self.graph, run, last_at, self._stored_until.get(task.id), cause
+        last_at = self._last_at.get(task.id)
+        if not last_at or last_at >= at:  # another input of a join may have passed this very occurrence over
+            last_at = task.position.last_at if task.position else None
+        run.interval_start = (
+            last_at if last_at and last_at < at else pairing.first_start(self.graph, run, cause)
         )
+        if cause or not last_at or last_at <= task.timing.restarted_at:
+            self._unsure.append(run)
         self._reach(task, at)
+
+    def _start_after_backfills(self) -> None:
+        """A backfill does not move the cursor. After an edit, the next interval must not overlap its runs."""
+        if not (since := min(filter(None, (run.interval_start for run in self._unsure)), default=None)):
+            return
+        task_ids, stored = {run.task.id for run in self._unsure}, defaultdict(list)
+        for other in self.quarantine.read(
+            task_ids, lambda ids: self.runs.between(ids, since + INSTANT, self.now)
+        ):
+            if not other.is_manual:
+                stored[other.task_id].append(other.scheduled_for)
+        for run in self._unsure if stored else ():
+            for at in stored[run.task.id]:
+                if run.interval_start and run.interval_start < at < run.scheduled_for:
+                    run.interval_start = at
 
     def _pass_over(self, task: TaskRow, first: datetime, last: datetime) -> None:
         """These occurrences give the followers no runs, so their next intervals start after them."""
@@ -277,10 +284,3 @@ class Occurrences:
         return pairing.extra_join_time(
             self.graph, task.id, others + [run.summary() for run in [*unstored, cause]]
         )
-
-
-def _is_first_since_edit(task: TaskRow) -> bool:
-    """Whether the task's coming occurrence is its first since it was made, or its timing was changed."""
-    if not (task.position and task.position.next_at):
-        return False
-    return not task.position.last_at or task.position.last_at <= task.position.timing.restarted_at

@@ -284,29 +284,14 @@ def time_across(edge: Edge, task_id: int, at: datetime, histories: Mapping[int, 
     return None if paired and following and following <= paired else paired
 
 
-def interval_start(
-    tasks: TaskGraph,
-    run: RunRow,
-    last_at: datetime | None,
-    stored_until: datetime | None,
-    cause: RunRow | None,
-) -> datetime | None:
-    """Where the interval of a new scheduled run starts: at `last_at`, its task's previous occurrence.
-
-    A first run starts at the fire time before it, or where the run that it follows does. No run starts before
-    `stored_until`, the end of its task's latest stored run, which a backfill may have made.
-    """
-    task, at, start = run.task, run.scheduled_for, last_at
-    if not start:
-        if (
-            not cause
-        ):  # a stretch that an edit leaves behind belongs to the schedule that the cursor still has
-            start = timelines.previous_fire_time((task.position or task).timing.parse(), at)
-        elif len(tasks.pacemakers(task.id)) == 1:
-            start = cause.interval_start
-        else:
-            start = tasks.previous_fire_time(task.id, at)
-    return stored_until if start and stored_until and start < stored_until < at else start
+def first_start(tasks: TaskGraph, run: RunRow, cause: RunRow | None) -> datetime | None:
+    """Where the interval of a task's first occurrence starts. Later ones start at the occurrence before."""
+    task, at = run.task, run.scheduled_for
+    if not cause:  # a stretch that an edit leaves behind belongs to the schedule that the cursor still has
+        return timelines.previous_fire_time((task.position or task).timing.parse(), at)
+    if len(tasks.pacemakers(task.id)) == 1:
+        return cause.interval_start
+    return tasks.previous_fire_time(task.id, at)
 
 
 def extra_join_time(tasks: TaskGraph, join: int, runs: Iterable[RunSummary]) -> datetime | None:
