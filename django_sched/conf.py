@@ -1,12 +1,13 @@
 """`settings.SCHED`, typed and read once."""
 
 import difflib
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured, ValidationError
@@ -23,6 +24,13 @@ LOCAL_BACKENDS = {"shared": {"CONCURRENCY": 1000, "THREADS": 32}, "process": {"W
 """The kinds of executor that run jobs in the scheduler's own processes, with their options' defaults."""
 
 
+class Rate(NamedTuple):
+    """At most this many starts in any period of this length."""
+
+    starts: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Settings:
     workers: int = 8
@@ -35,6 +43,7 @@ class Settings:
     keep_runs: timedelta | None = timedelta(days=30)
     keep_runs_per_task: int | None = 10_000
     group_limits: Mapping[str, int] = field(default_factory=dict)
+    rate_limits: Mapping[str, Rate] = field(default_factory=dict)
     executors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     alerts: bool = True
     metrics_token: str = field(default="", repr=False)
@@ -51,6 +60,10 @@ class Settings:
         """The scheduler's own pools besides the default one, with all their options."""
         entries = {SHARED_EXECUTOR: _executor(SHARED_EXECUTOR, {"BACKEND": "shared"}), **self.executors}
         return {name: entry for name, entry in entries.items() if _is_local(entry)}
+
+    @property
+    def limited_groups(self) -> list[str]:
+        return [*{**self.group_limits, **self.rate_limits}]
 
     @property
     def executor_names(self) -> list[str]:
@@ -76,6 +89,12 @@ def _lease(value: Any) -> timedelta:
     if (duration := parse_duration(value)) < timedelta(seconds=1):
         raise ValidationError(_("Use at least 1s."))
     return duration
+
+
+def _rate(value: Any) -> Rate:
+    if not (found := re.fullmatch(r"\s*(\d{1,9})\s*/\s*([\d.]*)\s*([a-zA-Z].*)", str(value), re.ASCII)):
+        raise ValidationError(_('%r is not a rate, such as "5/s", "100/m" or "10/2s".') % (value,))
+    return Rate(_count(found[1]), _positive_duration((found[2] or "1") + found[3]).total_seconds())
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
@@ -167,6 +186,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "KEEP_RUNS": _optional(_positive_duration),
     "KEEP_RUNS_PER_TASK": _optional(_count),
     "GROUP_LIMITS": _each(_count),
+    "RATE_LIMITS": _each(_rate),
     "EXECUTORS": _executors,
     "ALERTS": _switch,
     "METRICS_TOKEN": _token,

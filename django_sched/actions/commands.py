@@ -42,7 +42,7 @@ class Command(Action):
         formatter.add_usage(None, self._own_arguments, [], prefix="")
         return " ".join(without_colour(formatter.format_help()).split())  # coloured from Python 3.14
 
-    @property
+    @cached_property
     def parameters(self) -> list[Parameter]:
         return _parameters(self._own_arguments)
 

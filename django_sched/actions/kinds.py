@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from types import AsyncGeneratorType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, get_type_hints
@@ -49,7 +50,7 @@ class Action(ABC):
     takes_argument: bool
     is_async = False
 
-    @property
+    @cached_property
     @abstractmethod
     def parameters(self) -> list[Parameter]:
         """The parameters that have a name, in order."""
@@ -72,6 +73,13 @@ class Action(ABC):
                 % {"path": self.path, "cause": cause.rstrip(".")},
                 code=field,
             )
+
+    def named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """What each parameter comes to in a call with these arguments."""
+        parameters = self.parameters
+        defaults = {each.name: each.default for each in parameters if each.default is not EMPTY}
+        by_position = zip((each.name for each in parameters if each.positional), args, strict=False)
+        return {**defaults, **dict(by_position), **kwargs}
 
     @abstractmethod
     def _fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -120,7 +128,7 @@ class Function(Action):
         self._fitting: object = None
         self.takes_argument = self._fault([None], {}) is None
 
-    @property
+    @cached_property
     def parameters(self) -> list[Parameter]:
         return _parameters(function_of(self._target), self._signature)
 

@@ -24,7 +24,7 @@ from django.utils.translation import gettext as _
 
 from django_sched.actions import allowlist
 from django_sched.actions.commands import Command
-from django_sched.actions.kinds import COMMAND_PREFIX, Action, Function, function_of
+from django_sched.actions.kinds import COMMAND_PREFIX, Action, Function, function_of, tasks_library
 from django_sched.text.user_input import quoted, tidy
 
 _COMMAND = re.compile(r"(?:manage ?: ?|(?:python3? |\./)?manage\.py )([\w-]+)(?: (.+))?", re.IGNORECASE)
@@ -88,10 +88,13 @@ def _words(typed: str, text: str, arguments: str) -> list[str]:
 
 
 @lru_cache(maxsize=16_384)
-def resolve(path: str) -> Action:
-    """The action at this path, or a ValidationError that says why it cannot run."""
+def resolve(path: str, enqueued: bool = False) -> Action:
+    """The action at this path, or a ValidationError that says why it cannot run.
+
+    If code has `enqueued` it, it must be a `django.tasks` task, and need not be allowed.
+    """
     path = path_of(path)
-    return _command(path) if path.startswith(COMMAND_PREFIX) else _function(path)
+    return _command(path) if path.startswith(COMMAND_PREFIX) else _function(path, enqueued)
 
 
 @receiver(setting_changed)
@@ -110,9 +113,10 @@ def _command(path: str) -> Action:
         return Command(path, type(load_command_class(get_commands()[name], name)))
 
 
-def _function(path: str) -> Action:
+def _function(path: str, enqueued: bool) -> Action:
     try:
-        allowlist.check(path)
+        if not enqueued:
+            allowlist.check(path)
     except ValidationError:
         _refuse_misspelt_module(path)
         raise
@@ -130,7 +134,10 @@ def _function(path: str) -> Action:
     if not callable(function) or inspect.isclass(function):
         raise ValidationError(_("%s is not a function.") % path)
     origin = _origin(function, module_name, name)
-    if not allowlist.is_named(path) and not (allowlist.covers(origin) or allowlist.is_named(origin)):
+    if enqueued:
+        if not tasks_library(target):
+            raise ValidationError(_("%s is not a django.tasks task.") % path)
+    elif not allowlist.is_named(path) and not (allowlist.covers(origin) or allowlist.is_named(origin)):
         raise allowlist.refusal(path, _("It is defined elsewhere, as %s.") % origin)
     if any(_yields(each) for each in (function, inspect.unwrap(function))):
         raise ValidationError(_("%s is a generator: calling it would run none of its code.") % path)

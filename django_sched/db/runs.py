@@ -313,7 +313,8 @@ def _new_values(run: RunRow) -> dict[str, Any]:
         "due_at": run.due_at,
         "interval_start": run.interval_start,
     }
-    if not (run.is_extra or run.skipped or run.by_hand or run.ignore_prerequisites or run.retries_used):
+    was_asked_for = run.is_extra or run.by_hand or run.ignore_prerequisites or run.own_kwargs
+    if not (was_asked_for or run.skipped or run.retries_used):
         return values
     return values | {
         "is_manual": run.is_manual,

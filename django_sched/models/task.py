@@ -161,7 +161,15 @@ class Task(Readable):
         _("group"),
         max_length=100,
         blank=True,
-        help_text=_("The GROUP_LIMITS setting can cap how many of a group run at once."),
+        help_text=_("The GROUP_LIMITS and RATE_LIMITS settings can cap a group's runs."),
+    )
+    lock = NameField(
+        _("lock"),
+        max_length=limits.LOCK_LENGTH,
+        blank=True,
+        db_default="",
+        default="",
+        help_text=_("Runs with the same lock go one at a time. Braces name a parameter: shop:{shop_id}."),
     )
     jitter = TextDurationField(
         _("jitter"), null=True, blank=True, help_text=_("Delay each start by up to this long.")

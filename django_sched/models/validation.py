@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -18,6 +19,7 @@ from django_sched import actions, conf, limits, schedules
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
+from django_sched.rules import locks
 from django_sched.schedules.zones import one_instant
 from django_sched.text.user_input import as_text, moment, quoted
 
@@ -31,9 +33,9 @@ PERIOD = {"starts_at": time.min, "ends_at": time(23, 59, 59)}
 
 def group_warning(group: str) -> str:
     """A sentence if the group has no limit but looks like a misspelling of one that has, or else ""."""
-    known = {name.lower(): name for name in conf.get().group_limits}
+    known = {name.lower(): name for name in conf.get().limited_groups}
     near = get_close_matches(group.lower(), known, 1, 0.8)
-    if not near or group in conf.get().group_limits:
+    if not near or group in conf.get().limited_groups:
         return ""
     message = _('SCHED["GROUP_LIMITS"] has no limit for the group %(group)s. Did you mean %(near)s?')
     return message % {"group": quoted(group), "near": quoted(known[near[0]])}
@@ -102,7 +104,8 @@ def problems(task: "Task", skip: set[str], fans_out: bool | None) -> dict[str, V
     """An error for each field that has one. A check is left out if a field that it reads is unusable."""
     found: dict[str, ValidationError] = {}
     call = ("args", "kwargs", "action"), lambda task: _check_call(task, task.kwargs, fans_out)
-    for fields, check in [*CHECKS, call, *POLICY_CHECKS]:
+    lock = ("lock", "action", "kwargs", "schedule"), lambda task: _lock(task, fans_out)
+    for fields, check in [*CHECKS, call, lock, *POLICY_CHECKS]:
         if skip.isdisjoint(fields) and found.keys().isdisjoint(fields):
             try:
                 check(task)
@@ -186,7 +189,24 @@ def _not_in_the_past(task: "Task") -> None:
 
 def _action(task: "Task") -> None:
     task.action = actions.path_of(task.action)
-    actions.resolve(task.action)
+    action_of(task)
+
+
+def action_of(task: "Task") -> actions.Action:
+    """Code may enqueue a `django.tasks` task that is not allowed, and that needs a stored task too.
+
+    Such a task has no schedule and no arguments. Workers call it only for the runs that code has enqueued.
+    """
+    try:
+        return actions.resolve(task.action)
+    except ValidationError:
+        if schedules.kind_of(task.schedule) == "manual" and not (task.args or task.kwargs):
+            # Nobody may have a module imported just by typing its path.
+            is_loaded = task.action.rpartition(".")[0] in sys.modules
+            if is_loaded or ((stored := task.stored()) and stored.action == task.action):
+                with suppress(ValidationError):
+                    return actions.resolve(task.action, enqueued=True)
+        raise
 
 
 def _not_json(value: Any, path: str) -> Iterator[str]:
@@ -238,6 +258,7 @@ def _kwargs(task: "Task") -> None:
 
 def checked_kwargs(task: "Task", own: Any, fans_out: bool | None = None) -> dict[str, Any]:
     """Check the keyword arguments that a run lays over its task's. Returns them as they would be stored."""
+    actions.resolve(task.action)  # a task that only code may enqueue takes no arguments from people
     cleaned: dict[str, Any] = _json(own, dict)
     _check_call(task, _json(task.kwargs | cleaned, dict), fans_out)
     return cleaned
@@ -245,7 +266,7 @@ def checked_kwargs(task: "Task", own: Any, fans_out: bool | None = None) -> dict
 
 def _check_call(task: "Task", kwargs: dict[str, Any], fans_out: bool | None) -> None:
     """A task that fans out is passed an item before its `args`. With None, its stored edges decide."""
-    action = actions.resolve(task.action)
+    action = action_of(task)
     if fans_out is None:
         fans_out = bool(task.pk) and task.dependencies.filter(for_each=True).exists()
     if not fans_out:
@@ -258,6 +279,26 @@ def _check_call(task: "Task", kwargs: dict[str, Any], fans_out: bool | None) -> 
     except ValidationError as error:
         note = _("With for_each, the item is passed first, before the task's own arguments.")
         raise ValidationError(f"{error.messages[0]} {note}", code=error.code) from None
+
+
+def _lock(task: "Task", fans_out: bool | None) -> None:
+    """A scheduler imports no job. For the runs that it makes, it knows only `kwargs` and the item."""
+    if not (names := locks.names(task.lock)):
+        return
+    action = action_of(task)
+    parameters = [each.name for each in action.parameters]
+    if fans_out is None:
+        fans_out = bool(task.for_each)
+    if locks.KEY in names and locks.KEY in parameters:
+        raise ValidationError(_("{key} could mean the run's key or the parameter. Rename the parameter."))
+    for name in names:
+        if name in (locks.KEY, *task.kwargs) or (fans_out and [name] == parameters[:1]):
+            continue
+        if name not in parameters:
+            values = {"path": action.path, "name": name, "signature": action.signature}
+            raise ValidationError(_("%(path)s has no parameter %(name)s; it takes %(signature)s.") % values)
+        if fans_out or schedules.kind_of(task.schedule) != "manual":
+            raise ValidationError(_("The lock needs %s among the task's keyword arguments.") % name)
 
 
 def _timeout(task: "Task") -> None:

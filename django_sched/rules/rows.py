@@ -28,6 +28,7 @@ class TaskRow(NamedTuple):
     retry_delay: timedelta
     priority: int
     group: str
+    lock: str
     jitter: timedelta | None
     executor: str
     is_after: bool

@@ -202,7 +202,7 @@ def _in_numbers(line: CronLine) -> str:
 def _margin(task: "Task", schedule: Schedule) -> timedelta:
     """How late a healthy run may start. One that waits for other runs has until the next is due."""
     margin = MARGIN + (task.jitter or timedelta())
-    if task.group or task.overlap == Overlap.QUEUE or task.dependencies.exists():
+    if task.group or task.lock or task.overlap == Overlap.QUEUE or task.dependencies.exists():
         times = list(islice(schedule.times_after(datetime.now(UTC)), 2))
         return max(margin, times[-1] - times[0]) if times else margin
     return margin

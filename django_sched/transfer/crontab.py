@@ -4,15 +4,17 @@ import os
 import re
 import shlex
 import shutil
+from collections import Counter
 from contextlib import suppress
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import limits, schedules
 from django_sched.actions import COMMAND_PREFIX
-from django_sched.rules.states import CatchUp
+from django_sched.rules.states import CatchUp, Overlap
 from django_sched.text.user_input import quoted
 from django_sched.transfer.foreign import Draft, Source, in_code_hint
 from django_sched.transfer.shell import Call, UnknownProgram
@@ -25,6 +27,14 @@ _CRON_VARIABLES = {"CRON_TZ", "HOME", "LOGNAME", "MAILFROM", "MAILTO", "PATH", "
 _is_program = lru_cache(maxsize=256)(shutil.which)
 
 
+class _WholeFile(NamedTuple):
+    """The settings modules, project directories and lock files that a crontab's lines name."""
+
+    modules: set[str]
+    projects: set[str]
+    locks: Counter[str]
+
+
 def read(data: bytes, timezone: str) -> list[Source]:
     text = data.decode("utf-8-sig", "replace")
     if "\0" in text:
@@ -32,7 +42,7 @@ def read(data: bytes, timezone: str) -> list[Source]:
         raise ValidationError(_("Line %d has a NUL byte. Save the file as UTF-8 text.") % number)
     timezone = timezone and schedules.get_zone(timezone).key
     variables: dict[str, str] = {}
-    sources, modules, projects = [], set[str](), set[str]()
+    sources, whole = [], _WholeFile(set(), set(), Counter())
     for number, typed in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = typed.strip().lstrip("\ufeff")
         if not line or line.startswith("#"):
@@ -40,7 +50,7 @@ def read(data: bytes, timezone: str) -> list[Source]:
         if len(line) > limits.CRONTAB_LINE:
             message = _("Line %(number)d has more than %(limit)d characters.")
             raise ValidationError(message % {"number": number, "limit": limits.CRONTAB_LINE})
-        modules.update(_SETTINGS.findall(line))
+        whole.modules.update(_SETTINGS.findall(line))
         if variable := _VARIABLE.fullmatch(line):
             name, value = variable.groups()
             variables = {**variables, name: value[1:-1] if re.fullmatch(r"'.*'|\".*\"", value) else value}
@@ -50,17 +60,16 @@ def read(data: bytes, timezone: str) -> list[Source]:
                 )
         else:
             label = _("line %(number)d: %(line)s") % {"number": number, "line": " ".join(line.split())[:200]}
-            sources.append(Source(label, partial(_translate, line, variables, timezone, modules, projects)))
+            sources.append(Source(label, partial(_translate, line, variables, timezone, whole)))
             with suppress(ValidationError):  # `_translate` reports it
-                if (entry := _ENTRY.fullmatch(line)) and (project := _call(entry[2], variables).project):
-                    projects.add(project)
+                if entry := _ENTRY.fullmatch(line):
+                    call = _call(entry[2], variables)
+                    whole.projects.update([call.project] if call.project else [])
+                    whole.locks[call.lock] += 1
     return sources
 
 
-def _translate(
-    line: str, variables: dict[str, str], timezone: str, modules: set[str], projects: set[str]
-) -> Draft:
-    """`modules` and `projects` are all the settings modules and project directories that the file names."""
+def _translate(line: str, variables: dict[str, str], timezone: str, whole: _WholeFile) -> Draft:
     if not (entry := _ENTRY.fullmatch(line)):
         raise ValidationError(_("This is not a comment, a variable, or a schedule followed by a command."))
     timing, command = entry.groups()
@@ -77,11 +86,17 @@ def _translate(
     module = ["", *_SETTINGS.findall(" ".join(call.lost))][-1]
     if module and module != os.environ.get("DJANGO_SETTINGS_MODULE"):
         call.notes.append(_("It is for another settings module, %s.") % module)
-        if len(modules) > 1:
+        if len(whole.modules) > 1:
             raise ValidationError([call.notes[-1], _("Import the file with each module in turn.")])
-    if call.project and len(projects) > 1:
+    if call.project and len(whole.projects) > 1:
         message = _("The file is for several projects. Resume this task only if %s is this one.")
         call.notes.append(message % call.project)
+    if call.lock and whole.locks[call.lock] > 1:
+        call.fields["lock"] = call.lock.replace("{", "(").replace("}", ")")[-limits.LOCK_LENGTH :]
+        if call.fields["overlap"] == Overlap.SKIP:
+            call.notes.append(_("It now waits while another task has the lock %s.") % call.lock)
+    elif call.lock:
+        call.notes.append(_("The lock %s now keeps it apart from its own runs only.") % call.lock)
     if "@" in (addresses := variables.get("MAILTO", "")):
         call.fields["alert_emails"] = addresses
         call.notes.append(_("MAILTO is now told of its failures, and is not sent its output."))

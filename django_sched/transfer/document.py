@@ -30,8 +30,8 @@ from django_sched.transfer.storing import stored_waits
 
 FORMAT = "django_sched"
 VERSION = 3
-ADDED_IN_2 = {"tags", "calendar", "on_closed_day"}
-"""A file of version 1 knows nothing of these, so it leaves them as they are."""
+ADDED_IN = {"tags": 2, "calendar": 2, "on_closed_day": 2, "lock": 3}
+"""A file of an earlier version knows nothing of these fields, so it leaves them as they are."""
 ERRORS_SHOWN = 20
 
 REQUIRED = ("name", "schedule", "action")
@@ -90,8 +90,9 @@ def read(data: bytes, progress: Progress, allow_broken: bool) -> tuple[list[Entr
     for number, record in enumerate(progress(document["tasks"]), 1):
         try:
             entry = _entry(record, allow_broken, calendar_for)
-            if document["version"] == 1:
-                entry.fields = [name for name in FIELDS if name in record or name not in ADDED_IN_2]
+            entry.fields = [
+                name for name in FIELDS if name in record or ADDED_IN.get(name, 1) <= document["version"]
+            ]
             if entries.setdefault(entry.task.name, entry) is not entry:
                 raise ValidationError(_("Two entries have this name."))
         except ValidationError as error:

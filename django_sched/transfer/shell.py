@@ -162,6 +162,8 @@ class Call(Draft):
     """The command's name and arguments."""
     project: str = ""
     """The directory of its manage.py, if the line says."""
+    lock: str = ""
+    """The file that its first wrapper for locking takes."""
     _cd: list[Word] = field(default_factory=list)
 
     def read(self, command: str, variables: Mapping[str, str], depth: int = 0) -> None:
@@ -292,7 +294,7 @@ class Call(Draft):
         if name == "setlock":  # the last of -n and -N counts
             options = dict([pair for pair in pairs if pair[0] in ("-n", "-N")][-1:])
         if name in ("flock", "setlock", "run-one"):
-            self._read_lock(operand or name, {"-n": ""} if name == "run-one" else options)
+            self._read_lock(operand, {"-n": ""} if name == "run-one" else options)
         elif name == "timeout":
             self._read_timeout(operand)
         return name, options, rest
@@ -300,7 +302,7 @@ class Call(Draft):
     def _read_lock(self, lock: str, options: dict[str, str]) -> None:
         gives_up = options.keys() & {"-n", "--nb", "--nonblocking"}
         self.fields.setdefault("overlap", (Overlap.SKIP if gives_up else Overlap.QUEUE).value)
-        self.notes.append(_("The lock %s now keeps it apart from its own runs only.") % lock)
+        self.lock = self.lock or lock
 
     def _read_timeout(self, duration: str) -> None:
         if not re.fullmatch(r"\d*\.?\d+[smhd]?", duration):

@@ -35,6 +35,7 @@ EVERYTHING = {
     "retry_delay": timedelta(minutes=1),
     "priority": -2,
     "group": "sales",
+    "lock": "reports:{key}",
     "jitter": timedelta(seconds=5),
     "starts_at": datetime(2020, 10, 25, 1, 30, 0, 1, tzinfo=UTC),
     "ends_at": datetime(2090, 1, 1, tzinfo=UTC),

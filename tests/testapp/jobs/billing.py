@@ -1,0 +1,2 @@
+def charge(customer_id, currency="EUR"):
+    return f"{customer_id} {currency}"
