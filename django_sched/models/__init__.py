@@ -7,7 +7,7 @@ from django_sched.models.cursor import Cursor
 from django_sched.models.declaration import Declaration
 from django_sched.models.dependency import Dependency
 from django_sched.models.locks import Lease
-from django_sched.models.node import CodeVersion, Fingerprint, Hold, Node
+from django_sched.models.node import CodeVersion, Fingerprint, Hold, Node, Start
 from django_sched.models.pruned import PrunedPeriod
 from django_sched.models.run import Run
 from django_sched.models.run_key import RunKey
@@ -31,6 +31,7 @@ __all__ = [
     "Run",
     "RunKey",
     "SetAside",
+    "Start",
     "Submission",
     "Tag",
     "Task",

@@ -1,6 +1,8 @@
 """What an edit leaves besides its own rows: a command for the loop, and a guard against its repeat."""
 
+import time
 from collections.abc import Iterable
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import connections, models
@@ -12,6 +14,15 @@ from django_sched.models.dependency import Dependency
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
 from django_sched.vendors import vendor_of
+
+ANNOUNCED_AHEAD = timedelta(minutes=1)
+QUIET, COVERED = timedelta(milliseconds=20), timedelta(milliseconds=100)
+"""After announcing a lane, a process is quiet for a moment about runs that are at most this much older.
+
+So the leader looks again after that moment, and that far back.
+"""
+
+_announced: dict[str, tuple[float, datetime]] = {}
 
 
 class Command(models.Model):
@@ -39,6 +50,26 @@ def notify(*, tasks: Iterable[int] = (), runs: Iterable[int] = (), using: str | 
     Command.objects.using(connection.alias).bulk_create(commands, batch_size=5_000)
     if commands:
         vendor_of(connection).notify()
+
+
+def announce(lane: str, ready_at: datetime | None) -> None:
+    """Call after storing runs in a lane. The leader would find them anyway, but later.
+
+    A transaction with a NOTIFY holds a server-wide lock while it commits, so this one follows the caller's.
+    """
+    connection = connections[alias()]
+    if ready_at and vendor_of(connection).can_notify and ready_at <= utcnow() + ANNOUNCED_AHEAD:
+        if connection.in_atomic_block or connection.get_autocommit():
+            connection.on_commit(lambda: _announce(lane, ready_at), robust=True)
+        else:  # Django cannot tell when it commits
+            vendor_of(connection).notify(f"{ready_at.isoformat()} {lane}")
+
+
+def _announce(lane: str, ready_at: datetime) -> None:
+    quiet_until, covers_from = _announced.get(lane, (0, ready_at))
+    if time.monotonic() >= quiet_until or ready_at < covers_from:
+        _announced[lane] = time.monotonic() + QUIET.total_seconds(), ready_at - COVERED
+        vendor_of(connections[alias()]).notify(f"{ready_at.isoformat()} {lane}")
 
 
 @receiver([post_save, post_delete], sender=Task)

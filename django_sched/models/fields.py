@@ -11,6 +11,7 @@ from django import forms
 from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import connections, models
+from django.db.models import Index, Q
 from django.db.models.lookups import IContains
 from django.utils import timezone
 from django.utils.text import format_lazy
@@ -176,3 +177,20 @@ def _levels(value: Any) -> Iterator[list[Any]]:
     while nested := [item for item in level if isinstance(item, list | dict)]:
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
         yield level
+
+
+class SparseIndex(Index):
+    """An index that needs only some `rows`. MySQL indexes them all, and would warn of a `condition`."""
+
+    def __init__(self, *, fields: list[str], name: str, rows: Q) -> None:
+        super().__init__(fields=fields, name=name)
+        self.rows = rows
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        condition = self.rows if schema_editor.connection.features.supports_partial_indexes else None
+        index = Index(fields=self.fields, name=self.name, condition=condition)
+        return index.create_sql(model, schema_editor, using, **kwargs)
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, kwargs | {"rows": self.rows}

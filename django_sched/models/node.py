@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django_sched import conf
 from django_sched.models import locks
 from django_sched.models.database import DatabaseTime, PrimaryQuerySet
-from django_sched.models.fields import InstantField
+from django_sched.models.fields import InstantField, NameField
 from django_sched.models.locks import Lease
 
 
@@ -148,3 +148,18 @@ class Hold(models.Model):
 
     def as_dict(self) -> dict[str, str | bool]:
         return {"by": self.by, "cause": self.cause, "since": self.since.isoformat(), "is_copy": self.is_copy}
+
+
+class Start(models.Model):
+    """A job was started in a group that has a rate limit. The next leader counts it too."""
+
+    group = NameField(max_length=100)
+    at = InstantField()
+
+    objects = PrimaryQuerySet["Start"].as_manager()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.group

@@ -6,8 +6,9 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits
 from django_sched.models.database import PrimaryQuerySet, utcnow
-from django_sched.models.fields import InstantField, NameField
+from django_sched.models.fields import InstantField, NameField, SparseIndex
 from django_sched.models.task import Task
+from django_sched.rules.rows import lane_name
 from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
 from django_sched.rules.timing import CLOCK_TOLERANCE
 from django_sched.text.results import Marker, ResultNotStored, recognised
@@ -141,6 +142,21 @@ class Run(models.Model):
     # Keyword arguments that are laid over the task's when the job starts. Retries keep them.
     # A run that has any speaks only for itself, and so do those that follow it, which have an empty dict.
     own_kwargs = models.JSONField(null=True, blank=True)
+    # Positional arguments that take the place of the task's.
+    own_args = models.JSONField(null=True, blank=True)
+    # If these two are empty, the task's apply.
+    priority = models.IntegerField(_("priority"), null=True, blank=True)
+    executor = models.CharField(_("executor"), max_length=100, blank=True, **initially(""))
+    # Runs with the same lock go one at a time.
+    lock = NameField(_("lock"), max_length=200, blank=True, **initially(""))
+    # A pending run in a lane is only a row, until the scheduler has room for it and `ready_at` has come.
+    # Without a lane, it is in the scheduler's memory. See `rules.rows.lane_name`.
+    lane = NameField(max_length=220, blank=True, **initially(""))
+    ready_at = InstantField(null=True, blank=True)
+    # Its key was used again or cancelled while it ran, so it is neither retried nor snoozed.
+    superseded = models.BooleanField(**initially(False))
+    # For a run that came through `django.tasks`, what the back end has to report about it.
+    enqueued = models.JSONField(null=True, blank=True)
     # A fan-out has one run for the step, which calls no job, and one for each item, which is a part.
     parts = models.IntegerField(_("parts"), null=True, blank=True)
     part = models.IntegerField(_("part"), null=True, blank=True)
@@ -158,6 +174,7 @@ class Run(models.Model):
     finished_at = InstantField(_("finished at"), null=True, blank=True)
     duration = models.DurationField(_("duration"), null=True, blank=True)
     error = models.TextField(_("error"), blank=True, **initially(""))
+    error_class = models.CharField(max_length=200, blank=True, **initially(""))
     result = ResultField(_("result"), null=True, blank=True)
     stored_result: Any
     output = models.TextField(_("output"), blank=True, **initially(""))
@@ -174,7 +191,8 @@ class Run(models.Model):
     # A skipped stretch stands for this many occurrences, from `scheduled_for` to `covers_until`.
     covers = models.BigIntegerField(_("occurrences"), **initially(1))
     covers_until = InstantField(null=True, blank=True)
-    # When it may start, jitter and retry delay included. Empty until a scheduler has seen it.
+    # When it may start, jitter and retry delay included. Empty until a scheduler has made its followers,
+    # or has started it.
     due_at = InstantField(_("due at"), null=True, blank=True)
     # When it was first handed to a remote executor.
     sent_at = InstantField(null=True, blank=True)
@@ -199,7 +217,17 @@ class Run(models.Model):
                 fields=["task", "scheduled_for", "key", "attempt"], name="sched_run_unique"
             )
         ]
-        indexes = [models.Index(fields=["state", "scheduled_for"], name="sched_run_state")]
+        indexes = [
+            models.Index(fields=["state", "scheduled_for"], name="sched_run_state"),
+            SparseIndex(
+                fields=["state", "lane", "ready_at", "id"],
+                name="sched_run_lane",
+                rows=models.Q(state="pending"),
+            ),
+            SparseIndex(
+                fields=["lock", "state", "ready_at", "id"], name="sched_run_lock", rows=models.Q(lock__gt="")
+            ),
+        ]
 
     def __str__(self) -> str:
         return f"{self.task} #{self.pk}"
@@ -207,6 +235,12 @@ class Run(models.Model):
     @property
     def has_ended(self) -> bool:
         return self.state not in UNFINISHED
+
+    def join_lane(self) -> None:
+        """Call before a pending run with a key is stored. After that, `announce` its lane and time."""
+        waits_if_paused = self.trigger == Trigger.ONE_OFF and not self.by_hand
+        self.lane = lane_name(self.task_id, self.priority, self.executor, waits_if_paused=waits_if_paused)
+        self.ready_at = self.due_at or self.scheduled_for
 
     def attempts(self) -> RunQuerySet:
         """Every attempt at this run's occurrence, oldest first."""

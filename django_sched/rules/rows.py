@@ -105,6 +105,14 @@ class WaitReason(NamedTuple):
 NO_WAIT_REASON = WaitReason()
 
 
+def lane_name(task_id: int, priority: int | None, executor: str, *, waits_if_paused: bool) -> str:
+    """Names the waiting runs among which the oldest can always start first, so that it is read first.
+
+    `priority` and `executor` are the run's own, if it has any.
+    """
+    return f"{task_id}:{'' if priority is None else priority}:{executor}:{int(waits_if_paused)}"
+
+
 @dataclass(slots=True, eq=False)
 class RunRow:
     task: TaskRow
@@ -133,6 +141,13 @@ class RunRow:
     is_manual: bool = False
     interval_start: datetime | None = None
     snoozed_for: timedelta | None = None
+    own_args: str | None = None
+    priority: int | None = None
+    executor: str = ""
+    lock: str = ""
+    enqueued: str | None = None
+    lane: str = ""
+    ready_at: datetime | None = None
     # The planner's own:
     phase: Phase = Phase.QUEUED
     waiting_since: datetime | None = None
@@ -164,7 +179,7 @@ class RunRow:
 
     def arguments(self) -> tuple[str, str]:
         """The `args` and `kwargs` to call the job with, as JSON."""
-        args, kwargs = self.task.args, self.task.kwargs
+        args, kwargs = self.own_args or self.task.args, self.task.kwargs
         if self.part is not None or self.own_kwargs:
             with suppress(TypeError, ValueError):  # the worker says what is wrong with the task's
                 if self.part is not None:

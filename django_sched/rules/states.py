@@ -53,6 +53,8 @@ class WaitingFor(TextChoices):
     PREREQUISITE = "prerequisite", _("A prerequisite")
     GROUP = "group", _("Room in its group")
     PARTS = "parts", _("Its parts")
+    LOCK = "lock", _("Its lock")
+    RATE = "rate", _("Its group's rate limit")
 
 
 class Overlap(TextChoices):

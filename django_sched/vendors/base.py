@@ -79,6 +79,7 @@ class Vendor:
     has_quick_distinct = False
     """Whether DISTINCT jumps from one value to the next in an index, without reading each row."""
     has_server_side_cursors = False
+    can_notify = False
     has_single_trip = False
     """Whether this session can send a `SingleTripBatch`."""
 
@@ -156,8 +157,8 @@ class Vendor:
     def check_constraints(self) -> None:
         """Check now what the commit would check, and might have to wait for."""
 
-    def notify(self) -> None:
-        """Wake the loop when this transaction commits, if the database can."""
+    def notify(self, payload: str = "") -> None:
+        """Wake the loop when this transaction commits, if the database `can_notify`."""
 
     # Values.
 

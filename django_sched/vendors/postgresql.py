@@ -25,7 +25,7 @@ class PostgreSQL(Vendor):
     FOR_SHARE = "FOR KEY SHARE"
     TIMEOUT_OPTIONS = ("connect_timeout",)
 
-    waits_for_ever = writes_in_with = has_server_side_cursors = True
+    can_notify = waits_for_ever = writes_in_with = has_server_side_cursors = True
     _is_pooled = False
     """Whether a pooler lends this session to others between our transactions."""
     _limits: dict[str, Any]
@@ -96,8 +96,8 @@ class PostgreSQL(Vendor):
     def check_constraints(self) -> None:
         self.connection.check_constraints()
 
-    def notify(self) -> None:
-        self._query(f"NOTIFY {CHANNEL}")
+    def notify(self, payload: str = "") -> None:
+        self._query("SELECT pg_notify(%s, %s)", CHANNEL, payload)
 
     # Values.
 
