@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import sys
 import threading
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,9 +15,9 @@ from typing import Any, get_type_hints
 
 from asgiref.sync import ThreadSensitiveContext, iscoroutinefunction
 from django.core.exceptions import ValidationError
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from django_sched.actions.tasks import Attempt
 from django_sched.runtime.context import current_run
 from django_sched.runtime.transactions import closing_new_connections
 
@@ -157,12 +156,10 @@ class Function(Action):
     def start(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_celery_task:
             return import_module("django_sched.actions.celery").apply(self._target, args, kwargs)
-        function = self._target
         if self._library:
-            function = self._target.func
-            if self._target.takes_context:
-                args = (task_context(self._library, self._target, args, kwargs), *args)
-        result = function(*args, **kwargs)
+            result = Attempt(self._target, current_run(), args, kwargs).call()
+        else:
+            result = self._target(*args, **kwargs)
         # A decorator without `functools.wraps` hides a generator function from the check on save.
         if isinstance(result, _GENERATORS) and result.__name__ != "<genexpr>":
             raise TypeError(_("%s is a generator: calling it ran none of its code.") % result.__name__)
@@ -258,23 +255,3 @@ def function_of(target: Any) -> Any:
     if is_celery_task(target):
         return target.run
     return target
-
-
-def task_context(library: ModuleType, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What a back end would pass to a task that `takes_context`."""
-    now, run = timezone.now(), current_run()
-    result = library.TaskResult(
-        task=task,
-        id=str(uuid.uuid4()),
-        status=library.TaskResultStatus.RUNNING,
-        enqueued_at=now,
-        started_at=now,
-        finished_at=None,
-        last_attempted_at=now,
-        args=list(args),
-        kwargs=kwargs,
-        backend=task.backend,
-        errors=[],
-        worker_ids=["django_sched"] * (run.attempt if run else 1),  # their number is the attempt
-    )
-    return library.TaskContext(task_result=result)

@@ -53,6 +53,7 @@ OUTCOME = (
     "trace",
 )
 RECORD = Update("record", Run, OUTCOME, where=RUNNING_HERE)
+NAME_ERROR = Update("name_error", Run, ("id", "error_class"))  # apart, so that a success need not write it
 ENDING = ("id", "state", "reason", "error", "used", *WaitReason._fields)
 END_PENDING = Update("end_pending", Run, ENDING, "finished_at = %s", PENDING)
 END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished_at IS NULL")
@@ -269,6 +270,9 @@ class RunStore:
     def record(self, batch: WriteBatch, rows: list[Values]) -> None:
         """End runs of this process. Each row has the values of `OUTCOME`."""
         batch.update(RECORD, rows, self.owner)
+
+    def name_errors(self, batch: WriteBatch, rows: list[Values]) -> None:
+        batch.update(NAME_ERROR, rows)
 
     def end(self, batch: WriteBatch, endings: list[Ending], now: datetime) -> None:
         pending: list[Values] = []

@@ -170,6 +170,9 @@ def _apply(tick: Tick, decisions: Decisions) -> Decisions:
 def _end(tick: Tick, finished: Sequence[Finished] = (), endings: Sequence[Ending] = ()) -> None:
     """End runs, with their retries, alerts and events. `endings` are those with no outcome of a job."""
     tick.store.runs.record(tick.batch, [_outcome_row(run, outcome) for run, outcome in finished])
+    tick.store.runs.name_errors(
+        tick.batch, [(run.id, end.error_class) for run, end in finished if end.error_class]
+    )
     tick.store.runs.end(tick.batch, list(endings), tick.now)
     events = [event_for(outcome) for _run, outcome in finished]
     events += [Event(e.run.id, e.run.task.id, e.run.task.name, e.state, e.reason, e.error) for e in endings]

@@ -385,6 +385,7 @@ def _job(run: RunRow) -> Job:
         snoozes=run.snoozes,
         has_inputs=bool(run.used),
         is_source=task.is_source,
+        enqueued=run.enqueued or "",
     )
 
 

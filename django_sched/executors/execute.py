@@ -15,7 +15,8 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits, tracing
-from django_sched.executors.messages import Job, Outcome, error_text, result_json
+from django_sched.actions.tasks import class_path
+from django_sched.executors.messages import Job, Outcome, error_text, result_json, storable
 from django_sched.rules.states import SNOOZED, Reason
 from django_sched.runtime.context import CurrentRun, Interrupted, ProgressReport, Skip, Snooze, exception_of
 from django_sched.runtime.middleware import Stack, needs_thread
@@ -24,7 +25,7 @@ __all__ = ["Interrupted", "execute", "execute_async", "log_failure", "runs_on_lo
 
 logger = logging.getLogger("django_sched.job")
 
-Resolve = Callable[[str], actions.Action]
+Resolve = Callable[[str, bool], actions.Action]
 ErrorReport = Callable[[Job, BaseException], None]
 
 
@@ -117,7 +118,7 @@ class _Call:
         for tracer in tracing.tracers():
             self._spans = self._spans or ExitStack()
             self._spans.enter_context(tracer.span(run))
-        action = resolve(job.path)
+        action, run.enqueued = resolve(job.path, job.is_as_enqueued), job.enqueued
         if paths := conf.get().middleware:
             self.middleware = Stack(run, paths)
         if job.kwargs != "{}":
@@ -172,7 +173,8 @@ class _Call:
                 _("The job raised %(exception)s") if was_raised else _("The job returned %(exception)s")
             )
         text = error_text(sentence % {"path": path, "exception": _name(error)}, traceback_text(error))
-        return self._outcome(Reason.ERROR.value, text)
+        kind = storable(class_path(type(error)))[: limits.CLASS_PATH_LENGTH]
+        return self._outcome(Reason.ERROR.value, text)._replace(error_class=kind)
 
     def _outcome(self, reason: str, error: str = "", result: str | None = None, snooze: float = 0) -> Outcome:
         took = timedelta(0, time.monotonic() - self._start)

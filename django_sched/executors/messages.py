@@ -45,11 +45,20 @@ class Job(NamedTuple):
     has_inputs: bool = False
     is_source: bool = False
     """Another task fans out over its result, which may therefore be larger."""
+    enqueued: str = ""
+    """`Run.enqueued`, as JSON."""
 
     @property
     def path(self) -> str:
         """The action to call."""
         return self.on_timeout if self.is_callback else self.action
+
+    @property
+    def is_as_enqueued(self) -> bool:
+        """Whether code has enqueued this very action, which then need not be allowed."""
+        return (
+            bool(self.enqueued) and not self.is_callback and json.loads(self.enqueued)["path"] == self.action
+        )
 
     @property
     def time_limit(self) -> timedelta | None:
@@ -93,17 +102,18 @@ class Outcome(NamedTuple):
     snooze: float = 0
     """With the reason `states.SNOOZED`: the seconds after which to call the job again."""
     trace: str = ""
+    error_class: str = ""
 
     def pack(self) -> tuple[Any, ...]:
         """Without the job and the output, which the pool has."""
         at, seconds = self.started_at.timestamp(), self.duration.total_seconds()
-        return self.reason, at, seconds, self.error, self.result, self.snooze, self.trace
+        return self.reason, at, seconds, self.error, self.result, self.snooze, self.trace, self.error_class
 
     @classmethod
     def unpack(cls, job: Job, fields: tuple[Any, ...], output: str) -> "Outcome":
-        reason, at, seconds, error, result, snooze, trace = fields
+        reason, at, seconds, error, result, snooze, trace, error_class = fields
         started_at, duration = datetime.fromtimestamp(at, UTC), timedelta(0, seconds)
-        return cls(job, reason, started_at, duration, error, result, output, snooze, trace)
+        return cls(job, reason, started_at, duration, error, result, output, snooze, trace, error_class)
 
 
 class AfterJob(IntEnum):

@@ -147,7 +147,8 @@ def preload() -> None:
         for member, value in list(vars(module).items()):
             if type(value) is FunctionType and value.__module__ == module.__name__:
                 with suppress(ValidationError):
-                    actions.resolve(f"{module.__name__}.{member}")  # or each worker's first job waits for it
+                    # Or each worker's first job waits for it.
+                    actions.resolve(f"{module.__name__}.{member}", False)
     for path in conf.get().middleware:
         with suppress(ValidationError):  # likewise
             middleware.load(path)

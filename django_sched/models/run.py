@@ -174,7 +174,7 @@ class Run(models.Model):
     finished_at = InstantField(_("finished at"), null=True, blank=True)
     duration = models.DurationField(_("duration"), null=True, blank=True)
     error = models.TextField(_("error"), blank=True, **initially(""))
-    error_class = models.CharField(max_length=200, blank=True, **initially(""))
+    error_class = models.CharField(max_length=limits.CLASS_PATH_LENGTH, blank=True, **initially(""))
     result = ResultField(_("result"), null=True, blank=True)
     stored_result: Any
     output = models.TextField(_("output"), blank=True, **initially(""))

@@ -41,6 +41,11 @@ class TasksBackend:
                 _('TASKS["%(alias)s"] uses %(kind)s, which has no workers to run the jobs.')
                 % {"alias": alias, "kind": kind.__name__}
             )
+        if any(base.__module__ == "django_sched.backend" for base in kind.__mro__):
+            raise ImproperlyConfigured(
+                _('TASKS["%s"] is this scheduler, which cannot send runs to itself. Name another ALIAS.')
+                % alias
+            )
         self.task = run.using(backend=alias, queue_name=queue)
 
     def connect(self) -> AbstractContextManager[Callable[[str], object]]:

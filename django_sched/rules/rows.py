@@ -179,6 +179,8 @@ class RunRow:
 
     def arguments(self) -> tuple[str, str]:
         """The `args` and `kwargs` to call the job with, as JSON."""
+        if self.enqueued:  # nothing that people can edit reaches a function that may not be allowed
+            return self.own_args or "[]", self.own_kwargs or "{}"
         args, kwargs = self.own_args or self.task.args, self.task.kwargs
         if self.part is not None or self.own_kwargs:
             with suppress(TypeError, ValueError):  # the worker says what is wrong with the task's

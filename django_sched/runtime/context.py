@@ -96,6 +96,8 @@ class CurrentRun:
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
     trace: str = field(default="", repr=False)
     """The W3C `traceparent` of the run's span, which is stored with the run."""
+    enqueued: str = field(default="", repr=False)
+    """`Run.enqueued`, as JSON."""
     _token: "Token[CurrentRun]" = field(init=False, repr=False, compare=False)
 
     @cached_property
@@ -106,6 +108,10 @@ class CurrentRun:
     def row(self) -> "Run":
         """The stored run."""
         return self.read(lambda details: details.run())
+
+    @cached_property
+    def earlier_attempts(self) -> "list[Run]":
+        return self.read(lambda details: list(details.run().attempts().filter(attempt__lt=self.attempt)))
 
     @cached_property
     def part(self) -> int | None:

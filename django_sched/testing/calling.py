@@ -65,10 +65,11 @@ def _on_error(stderr: TextIO, job: Job, error: BaseException) -> None:
         log_failure(job, error)
 
 
-def _resolve(path: str) -> actions.Action:
+def _resolve(path: str, enqueued: bool) -> actions.Action:
     """Looked up afresh, and wherever it was defined, because the test may have put a mock in its place."""
     if not path.startswith(COMMAND_PREFIX):
-        allowlist.check(path)
+        if not enqueued:
+            allowlist.check(path)
         module, _dot, name = path.rpartition(".")
         if (target := getattr(load_module(module), name, None)) is not None:
             return _InTest(path, target)

@@ -302,6 +302,7 @@ class Call(Draft):
     def _read_lock(self, lock: str, options: dict[str, str]) -> None:
         gives_up = options.keys() & {"-n", "--nb", "--nonblocking"}
         self.fields.setdefault("overlap", (Overlap.SKIP if gives_up else Overlap.QUEUE).value)
+        self.lost += [lock] if self.lock and lock else []  # a task has only one
         self.lock = self.lock or lock
 
     def _read_timeout(self, duration: str) -> None:
