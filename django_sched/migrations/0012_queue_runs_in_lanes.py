@@ -16,7 +16,7 @@ def fill_lanes(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0011_drop_copies_of_calendars"),
+        ("django_sched", "0012_add_task_lock"),
     ]
 
     operations = [
