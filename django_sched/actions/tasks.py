@@ -156,13 +156,18 @@ class Attempt:
         self._result = task_result(
             self._task, id, datetime.fromisoformat(enqueued["at"]), args, kwargs, earlier
         )
+        owners = self._result.worker_ids
         _change(
             self._result,
             status=self._library.base.TaskResultStatus.RUNNING,
             started_at=self._result.started_at or now,
             last_attempted_at=now,
             finished_at=None,
-            worker_ids=[*self._result.worker_ids, gethostname()],
+            worker_ids=[
+                *owners,
+                *[""] * (run.attempt - 1 - len(owners)),
+                gethostname(),
+            ],  # some may be pruned
         )
         context = [self._library.base.TaskContext(task_result=self._result)] if task.takes_context else []
         self._args, self._kwargs = [*context, *args], kwargs

@@ -128,6 +128,7 @@ class FakeRun(CurrentRun):
         self.task = task or Task(name=task_name)
         super().__init__(id, 0, self.task.name, at, attempt, lambda *progress: self.reported.append(progress))
         self.key, self.part, self.snoozes, self.kwargs = key, part, snoozes, dict(kwargs or {})
+        self.earlier_attempts = []
         self.interval = Interval(_aware(start) if start else None, _aware(end))
         self.last_success = _aware(last_success) if last_success else None
         completed = {name: Prerequisite(result=result) for name, result in (results or {}).items()}

@@ -6,13 +6,12 @@ import signal
 import subprocess
 import sys
 from textwrap import dedent
-from unittest import mock
 
 import pytest
 from django.core.exceptions import ValidationError
 from django.db.backends.signals import connection_created
 
-from django_sched import actions
+from django_sched import actions, testing
 from django_sched.actions import allowlist
 
 # The library that each version of Django goes with.
@@ -207,7 +206,7 @@ def test_a_generator_that_a_decorator_hides_does_not_count_as_having_run():
 
 
 def test_a_context_has_the_runs_attempt():
-    with mock.patch("django_sched.actions.kinds.current_run", return_value=mock.Mock(attempt=3)):
+    with testing.FakeRun(attempt=3):
         assert actions.resolve("store.tasks.with_context")(7) == 21
 
 
