@@ -13,6 +13,7 @@ from django_sched import conf
 from django_sched.declarations import find
 from django_sched.models.validation import group_warning
 from django_sched.remote import backends
+from django_sched.services import channels
 from django_sched.vendors import vendor_of
 
 
@@ -45,6 +46,18 @@ def check_executors(**kwargs: Any) -> list[checks.CheckMessage]:
             backends.load(name, entry)
         except ImproperlyConfigured as error:
             errors.append(checks.Error(str(error), id="django_sched.E020"))
+    return errors
+
+
+@checks.register("django_sched")
+def check_alert_urls(**kwargs: Any) -> list[checks.CheckMessage]:
+    values, _problems = conf.read(getattr(settings, "SCHED", {}))
+    errors: list[checks.CheckMessage] = []
+    for url in channels.urls(values.alert_urls):
+        try:
+            url.check()
+        except channels.NotSent as error:
+            errors.append(checks.Error(f"{url.name}: {error}", id="django_sched.E040"))
     return errors
 
 

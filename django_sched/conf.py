@@ -32,6 +32,13 @@ class Rate(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AlertUrl:
+    url: str = field(repr=False)
+    tags: tuple[str, ...] = ()
+    """It is for the tasks that have one of these. Without any, it is for all."""
+
+
+@dataclass(frozen=True)
 class Settings:
     workers: int = 8
     min_interval: timedelta = timedelta(seconds=30)
@@ -46,6 +53,7 @@ class Settings:
     rate_limits: Mapping[str, Rate] = field(default_factory=dict)
     executors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     alerts: bool = True
+    alert_urls: tuple[AlertUrl, ...] = ()
     metrics_token: str = field(default="", repr=False)
     # On macOS, system libraries can crash in a process that was forked without exec.
     start_method: str = "spawn" if sys.platform == "darwin" else "forkserver"
@@ -121,6 +129,28 @@ def _token(value: Any) -> str:
     return (value or "").strip()
 
 
+def _alert_urls(value: Any) -> tuple[AlertUrl, ...]:
+    """The URLs are secrets, so no message quotes any part of an entry."""
+    if not isinstance(value, list | tuple):
+        raise ValidationError(_('Use a list of URLs, or of {"URL": ..., "TAGS": [...]}.'))
+    return tuple(_alert_url(number, entry) for number, entry in enumerate(value))
+
+
+def _alert_url(number: int, typed: Any) -> AlertUrl:
+    entry = typed if isinstance(typed, Mapping) else {"URL": typed}
+    url, tags = entry.get("URL"), entry.get("TAGS", ())
+    if not (isinstance(url, str) and url.strip()) or entry.keys() - {"URL", "TAGS"}:
+        raise ValidationError(_('Entry %d is neither a URL nor {"URL": ..., "TAGS": [...]}.') % number)
+    is_list = isinstance(tags, list | tuple | set) and all(
+        isinstance(tag, str) and tag.strip() for tag in tags
+    )
+    if "TAGS" in entry and not (is_list and tags):
+        raise ValidationError(
+            _("The TAGS of entry %d are a list of tags. For all tasks, leave them out.") % number
+        )
+    return AlertUrl(url.strip(), tuple(sorted({tag.strip() for tag in tags})))
+
+
 def _start_method(value: Any) -> str:
     if value not in ("forkserver", "spawn"):
         raise ValidationError(_('Use "forkserver" or "spawn".'))
@@ -189,6 +219,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "RATE_LIMITS": _each(_rate),
     "EXECUTORS": _executors,
     "ALERTS": _switch,
+    "ALERT_URLS": _alert_urls,
     "METRICS_TOKEN": _token,
     "START_METHOD": _start_method,
 }

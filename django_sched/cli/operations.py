@@ -1,8 +1,9 @@
-"""check, health, hold and release."""
+"""check, health, hold, release and test-alert."""
 
 from argparse import Namespace
 from collections import defaultdict
 
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.management.base import CommandError
 from django.db.models import Q, prefetch_related_objects
@@ -10,24 +11,28 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import api, health, schedules
-from django_sched.cli.arguments import Subcommands, user
+from django_sched.cli.arguments import Subcommands, find_task, user
 from django_sched.cli.console import Console, Exit
 from django_sched.declarations import Locked, find, rehearsed
 from django_sched.editing.checking import faults
-from django_sched.models import Calendar, Dependency, Hold, Node, Run, SetAside, Task
+from django_sched.models import Alert, Calendar, Dependency, Hold, Node, Run, SetAside, Task
 from django_sched.models.cursor import forecast
 from django_sched.models.database import batched, read, utcnow
 from django_sched.models.validation import group_warning
 from django_sched.rules.states import UNFINISHED
+from django_sched.services import outbox
+from django_sched.services.channels import channels
 
 
 def declare(subcommands: Subcommands) -> None:
     parser = subcommands.add("check", check, _("Check that every enabled task could still run."))
     parser.add_argument("--all", action="store_true", help=_("Paused and finished tasks too."))
     subcommands.add("health", report_health, _("Check that a scheduler leads and nothing is overdue."))
-    parser = subcommands.add("hold", hold, _("Start no job and mail no alert until `release`."))
+    parser = subcommands.add("hold", hold, _("Start no job and send no alert until `release`."))
     parser.add_argument("--cause", default="", metavar="TEXT", help=_("Why, for others to read."))
     subcommands.add("release", release, _("End the hold."))
+    parser = subcommands.add("test-alert", test_alert, _("Send a test to ADMINS and to each of ALERT_URLS."))
+    parser.add_argument("task", nargs="?", help=_("Send it only to where this task's alerts go."))
 
 
 def check(console: Console, options: Namespace) -> None:
@@ -137,3 +142,22 @@ def warn_if_unattended(console: Console) -> None:
     if not scheduler_is_alive():
         console.remark(no_scheduler())
     warn_if_held(console)
+
+
+def test_alert(console: Console, options: Namespace) -> None:
+    if options.task:
+        task = find_task(options.task)
+        chosen = [each for each in channels() if each.addressed(Task.objects.filter(pk=task.pk)).exists()]
+    else:
+        task = Task(name=_("test"))
+        chosen = [each for each in channels() if settings.ADMINS or each.key != Alert.MAIL]
+    if not chosen:
+        raise CommandError(
+            _('Nobody would be told. Set ADMINS or SCHED["ALERT_URLS"].'), returncode=Exit.FAILED
+        )
+    alert = Alert(task=task, ongoing=None, text=_("%s sent this with `sched test-alert`.") % user())
+    errors = {each.name: outbox.send(each, [alert]) for each in chosen}
+    console.answer({name: error and repr(error) for name, error in errors.items()})
+    console.say(*(f"{name}: {repr(error) if error else _('sent')}" for name, error in errors.items()))
+    if any(errors.values()):
+        raise CommandError(_("Not all were sent."), returncode=Exit.FAILED)

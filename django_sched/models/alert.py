@@ -9,32 +9,44 @@ from django_sched.models.task import Task
 
 
 class Alert(models.Model):
-    """One streak of trouble of one task, from its start until its end has been mailed."""
+    """One streak of trouble of one task, for one channel, from its start until its end has been sent."""
+
+    MAIL = ""
 
     class Kind(models.TextChoices):
         FAILED = "failed", _("Failed")
         STUCK = "stuck", _("Stuck")
         # A run with arguments of its own. Nothing can recover from that, so it is never `ongoing`.
         RUN_FAILED = "run_failed", _("One run failed")
+        # An occurrence has missed its deadline. It is never `ongoing` either.
+        LATE = "late", _("Late")
 
     task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
     kind = models.CharField(max_length=10, choices=Kind)
+    # `MAIL`, or the key of one of the URLs. The URLs themselves are secret.
+    channel = models.CharField(max_length=16, blank=True, default=MAIL, db_default=MAIL)
     text = models.TextField()
     # True, then NULL once the task has recovered: a unique key ignores NULL on every database.
     ongoing = models.BooleanField(null=True, default=True)
     # The streak's latest failure. A run that completes after it ends the streak.
     failed_at = InstantField(null=True)
+    # Whether its channel has been told of its start.
     mailed = models.BooleanField(default=False)
-    # The scheduler that is mailing it now, and until when, in DatabaseTime.
+    # The scheduler that is sending it now, and until when, in DatabaseTime.
     claim = models.CharField(max_length=32, blank=True)
     claimed_until = models.FloatField(default=0)
+
+    details = ""
+    """Of a new alert: what only mail may add to its text, such as a traceback."""
 
     objects = PrimaryQuerySet["Alert"].as_manager()
 
     class Meta:
         base_manager_name = "objects"
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["task", "kind", "ongoing"], name="sched_alert_once")]
+        constraints = [
+            models.UniqueConstraint(fields=["task", "kind", "channel", "ongoing"], name="sched_alert_once")
+        ]
 
     def __str__(self) -> str:
         return f"{self.task_id}: {self.kind}"

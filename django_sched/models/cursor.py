@@ -57,11 +57,6 @@ class Cursor(models.Model):
     def __str__(self) -> str:
         return f"{self.task_id}: {self.next_at}"
 
-    @property
-    def position(self) -> ScheduleState:
-        timing = ScheduleSpec(*(getattr(self, name) for name in ScheduleSpec._fields))
-        return ScheduleState(timing, self.next_at, self.last_at, self.done, self.problem)
-
 
 CURSOR_COLUMNS = [f"cursor__{name}" for name in (*ScheduleSpec._fields, *ScheduleState._fields[1:])]
 

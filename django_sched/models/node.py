@@ -105,7 +105,7 @@ class Fingerprint(models.Model):
 
 
 class Hold(models.Model):
-    """While this table has a row, no job starts and no alert is mailed.
+    """While this table has a row, no job starts and no alert is sent.
 
     A copy's hold is a second row, so that ending someone's maintenance does not end it too.
     """

@@ -1,14 +1,15 @@
-"""Works out from the rows where each task's streak of trouble starts and ends, and has `mail` send that."""
+"""Works out from the rows where each task's streak of trouble starts and ends, for the outbox to send."""
 
 import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from copy import copy
 from datetime import datetime, timedelta
+from itertools import product
 from typing import Any
 
-from django.conf import settings
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
@@ -19,8 +20,10 @@ from django_sched.models.database import batched, utcnow
 from django_sched.models.locks import brief_waits
 from django_sched.models.run import RunQuerySet
 from django_sched.rules.states import Reason, State
-from django_sched.services import copies, mail
-from django_sched.services.base import Service, isolating
+from django_sched.services import copies, outbox
+from django_sched.services.base import Service, isolating, stop
+from django_sched.services.channels import channels
+from django_sched.text.user_input import quoted
 
 logger = logging.getLogger("django_sched")
 
@@ -28,6 +31,7 @@ SKIPS = 3
 """How many occurrences one run must hold up to count as stuck."""
 ERROR_CHARACTERS = 4_000
 BATCH = 500
+DESCRIBED = ("task", "key", "reason", "error")
 CLOCK_SKEW = timedelta(minutes=1)
 """A time further ahead than this was written under a wrong clock."""
 LOOK_BACK = timedelta(days=1)
@@ -36,14 +40,13 @@ LOOK_BACK = timedelta(days=1)
 # In seconds:
 POLL, REMOTE_POLL = 60.0, 15.0
 """How often to look for what other schedulers, and remote workers, have written."""
-SHORTEST_GAP, LONGEST_GAP = 1.0, 300.0
 RETRY_TASK = 5.0
 
 
 class AlertService(Service):
-    """Mails at once, but ever less often while alerts keep coming or cannot be sent."""
+    """Stores alerts, and wakes the senders of the channels that have some."""
 
-    failure = "Alerts cannot be sent, and will be tried again."
+    failure = "Alerts cannot be stored, and will be tried again."
     min_interval = 1.0  # so that a burst costs no query per run
 
     def __init__(self) -> None:
@@ -53,11 +56,18 @@ class AlertService(Service):
         self._has_work = False
         self._failing_tasks: set[int] = set()
         self._logged_tasks: set[int] = set()
-        self._next_poll = self._next_mail = 0.0
-        self._gap = SHORTEST_GAP
+        self._next_poll = 0.0
+        self.senders = [outbox.Sender(channel) for channel in channels()]
+        self._has_dropped_old = False
+
+    def run(self) -> None:
+        for sender in self.senders:
+            sender.start()
+        super().run()
+        stop(*self.senders)  # after the last step, so that they send what it has found
 
     def notice(self, events: list[Event]) -> None:
-        """Take the events as a hint to look now. What is mailed depends on the rows alone."""
+        """Take the events as a hint to look now. What is sent depends on the rows alone."""
         succeeded = [event.task_id for event in events if event.state == State.COMPLETED]
         if conf.get().alerts and (succeeded or any(event.reason and event.is_trouble for event in events)):
             with self._lock:
@@ -76,17 +86,15 @@ class AlertService(Service):
         copies.hold_if_copy()
         if Hold.objects.exists():
             return POLL
+        if not self._has_dropped_old:  # those of URLs that have been taken out of the settings
+            Alert.objects.exclude(channel__in=[sender.channel.key for sender in self.senders]).delete()
+            self._has_dropped_old = True
         self._update_streaks()
-        if last or time.monotonic() >= self._next_mail:
-            if not mail.deliver():
-                return self._until_next_poll()
-            # Only a quiet spell shortens the gap: a steady trickle must not be mailed one by one.
-            quiet_minutes = (time.monotonic() - self._next_mail) // POLL
-            self._gap = max(self._gap * 0.5**quiet_minutes, SHORTEST_GAP)
-            self._next_mail = time.monotonic() + self._gap
-            self._gap = min(self._gap * 2, LONGEST_GAP)
-        self._has_work = True
-        return min(self._next_mail - time.monotonic(), self._until_next_poll())
+        waiting = set(outbox.due().values_list("channel", flat=True).distinct())
+        for sender in self.senders:
+            if sender.channel.key in waiting:
+                sender.expect()
+        return self._until_next_poll()
 
     def _update_streaks(self) -> None:
         with self._lock:
@@ -110,7 +118,7 @@ class AlertService(Service):
 
 
 def update(succeeded: Collection[int] = (), *, check_all: bool = False) -> dict[int, Exception]:
-    """Turn the outbox into alerts, and end the streaks of tasks that have recovered.
+    """Turn the candidates into alerts, and end the streaks of tasks that have recovered.
 
     `succeeded` names tasks to check for recovery. Returns the tasks whose rows could not be read or written.
     """
@@ -128,17 +136,35 @@ def update(succeeded: Collection[int] = (), *, check_all: bool = False) -> dict[
     return errors
 
 
+def store(alerts: Collection[Alert]) -> None:
+    """Store a copy of each alert for each channel that its task is addressed to. Only mail gets `details`."""
+    rows, addressed = [], _channels_of({alert.task_id for alert in alerts})
+    for alert in alerts:
+        for key in addressed.get(alert.task_id, ()):
+            row = copy(alert)
+            row.channel = key
+            if key == Alert.MAIL:
+                row.text = f"{alert.text} {alert.details}".strip()
+            rows.append(row)
+    Alert.objects.bulk_create(rows, BATCH)
+
+
+def _channels_of(task_ids: Collection[int]) -> dict[int, list[str]]:
+    """The keys of each task's channels. A task that has none is left out."""
+    keys = defaultdict(list)
+    for channel, ids in product(channels(), batched(task_ids)):
+        for pk in channel.addressed(Task.objects.filter(pk__in=ids)).values_list("pk", flat=True):
+            keys[pk].append(channel.key)
+    return keys
+
+
 def _record_trouble(task_ids: list[int]) -> None:
     candidates = AlertCandidate.objects.filter(task_id__in=task_ids).order_by("pk")
     while True:
         with brief_waits():  # the row locks keep two schedulers from taking the same runs
             run_ids = list(candidates.select_for_update().values_list("pk", flat=True)[:BATCH])
-            tasks = Task.objects.filter(pk__in=task_ids)
-            addressed = tasks if settings.ADMINS else tasks.exclude(alert_emails="")
-            runs = Run.objects.filter(pk__in=run_ids, task__in=list(addressed.values_list("pk", flat=True)))
-            Alert.objects.bulk_create(
-                [*_failed(runs.without_own_arguments()), *_failed_alone(runs), *_stuck(runs)]
-            )
+            runs = Run.objects.filter(pk__in=run_ids, task__in=list(_channels_of(task_ids)))
+            store([*_failed(runs.without_own_arguments()), *_failed_alone(runs), *_stuck(runs)])
             AlertCandidate.objects.filter(pk__in=run_ids).delete()
         if len(run_ids) < BATCH:
             return
@@ -149,35 +175,37 @@ def _failed(runs: RunQuerySet) -> Iterator[Alert]:
     failures = defaultdict[int, list[tuple[datetime, int]]](list)
     for run in _final_failures(runs):
         failures[run.task].append((run.finished_at, run.id))
-    extended, ended = [], []
+    extended, ended, new = [], [], dict(failures)
     streaks = _streaks(list(failures)).filter(kind=Alert.Kind.FAILED)
     first_success = Subquery(_successes().order_by("finished_at").values("finished_at")[:1])
-    for pk, task_id, failed_at, success in streaks.values_list("pk", "task", "failed_at", first_success):
-        theirs = failures.pop(task_id)
-        if later := [failure for failure in theirs if success and failure[0] >= success]:
+    rows = streaks.values_list("pk", "task", "failed_at", first_success)
+    for pk, task_id, failed_at, success in rows:  # one for each channel
+        if later := [failure for failure in failures[task_id] if success and failure[0] >= success]:
             ended.append(pk)
-            failures[task_id] = later
+            new[task_id] = later
         else:
-            extended.append(Alert(pk=pk, failed_at=max(failed_at, theirs[-1][0])))
+            extended.append(Alert(pk=pk, failed_at=max(failed_at, failures[task_id][-1][0])))
+            new.pop(task_id, None)
     Alert.objects.bulk_update(extended, ["failed_at"])
     Alert.objects.filter(pk__in=ended).update(ongoing=None)
-    first = Run.objects.filter(pk__in=[theirs[0][1] for theirs in failures.values()])
-    for run_id, task_id, reason, error in first.values_list("pk", "task", "reason", "error"):
-        text = _failure_text(run_id, reason, error)
-        yield Alert(task_id=task_id, kind=Alert.Kind.FAILED, text=text, failed_at=failures[task_id][-1][0])
+    for run in Run.objects.filter(pk__in=[theirs[0][1] for theirs in new.values()]).only(*DESCRIBED):
+        yield _failure(run, kind=Alert.Kind.FAILED, failed_at=new[run.task_id][-1][0])
 
 
 def _failed_alone(runs: RunQuerySet) -> Iterator[Alert]:
     """An alert for each run with arguments of its own. It is no part of its task's streak."""
     failed = [run.id for run in _final_failures(runs.with_own_arguments())]
-    for run in Run.objects.filter(pk__in=failed).only("task", "reason", "error").order_by("pk"):
-        text = _failure_text(run.pk, run.reason, run.error)
-        yield Alert(task_id=run.task_id, kind=Alert.Kind.RUN_FAILED, text=text, ongoing=None)
+    for run in Run.objects.filter(pk__in=failed).only(*DESCRIBED).order_by("pk"):
+        yield _failure(run, kind=Alert.Kind.RUN_FAILED, ongoing=None)
 
 
-def _failure_text(run_id: int, reason: str, error: str) -> str:
-    text = _("Run %(id)d failed (%(reason)s).") % {"id": run_id, "reason": reason}
-    return f"{text} {_shortened(error.strip())}"
+def _failure(run: Run, **fields: Any) -> Alert:
+    text = _("Run %(id)d failed (%(reason)s).") % {"id": run.pk, "reason": run.reason}
+    if run.key:
+        text += " " + _("Its key is %s.") % quoted(run.key)
+    alert = Alert(task_id=run.task_id, text=text, **fields)
+    alert.details = _shortened(run.error.strip())
+    return alert
 
 
 def _final_failures(runs: RunQuerySet) -> list[Any]:
@@ -217,7 +245,7 @@ def _stuck(runs: RunQuerySet) -> Iterator[Alert]:
 def _record_recovery(task_ids: list[int], *, whole_history: bool = False) -> None:
     with brief_waits():
         recovered = _streaks(task_ids).filter(Exists(_successes(whole_history=whole_history)))
-        # A failure that is still in the outbox may be later than the success.
+        # A failure that is still a candidate may be later than the success.
         _end(recovered.exclude(task__in=AlertCandidate.objects.values("task_id")))
 
 

@@ -7,7 +7,7 @@ import pytest
 from django_sched import api, health, metrics
 from django_sched.db.details import RunDetails
 from django_sched.models import Task
-from django_sched.services import alerts, mail, pruning
+from django_sched.services import alerts, channels, outbox, pruning
 from tests.commands import sched
 from tests.services.test_pruning import LATER
 from tests.world import START
@@ -30,7 +30,7 @@ def subjects(settings, mailoutbox):
     def subjects():
         mailoutbox.clear()
         alerts.update(check_all=True)
-        mail.deliver()
+        outbox.deliver(channels.Mail())
         return [each.subject.removeprefix("[Django] ") for each in mailoutbox]
 
     return subjects

@@ -11,7 +11,7 @@ from django_sched.engine.tick import Event
 from django_sched.models import Alert, AlertCandidate, Run, Task
 from django_sched.models.database import DatabaseTime, alias, utcnow
 from django_sched.services import alerts as streaks
-from django_sched.services import mail as mailer
+from django_sched.services import channels, outbox
 from django_sched.services.alerts import AlertService
 from tests.bad_rows import locked
 from tests.testapp.jobs import basic
@@ -36,10 +36,17 @@ def subjects(mailoutbox):
 
     def subjects():
         mailoutbox.clear()
-        mailer.deliver()
+        outbox.deliver(channels.Mail())
         return [mail.subject.removeprefix("[Django] ") for mail in mailoutbox]
 
     return subjects
+
+
+def step():
+    """What the threads of a new scheduler do first."""
+    (service := AlertService()).step()
+    for sender in service.senders:
+        sender.step()
 
 
 def note(*runs):
@@ -112,7 +119,7 @@ def test_who_is_told(task, settings, mailoutbox):
     settings.ADMINS = [("Ops", "ops@example.com")]
     own = api.add("@manual", basic.fail, alert_emails="b@example.com; a@example.com")
     note(testing.run(task), testing.run(own))
-    mailer.deliver()
+    outbox.deliver(channels.Mail())
 
     assert sorted(mail.to for mail in mailoutbox) == [["a@example.com", "b@example.com"], ["ops@example.com"]]
 
@@ -129,7 +136,7 @@ def test_nothing_is_stored_if_nobody_is_to_be_told(task, settings, name, value):
 def test_a_name_stays_text_in_the_subject(task, mailoutbox):
     Task.objects.update(name="é\r\nBcc: x@example.com\u2028=?utf-8?q?=0A?=")
     note(testing.run(task))
-    mailer.deliver()
+    outbox.deliver(channels.Mail())
 
     message = mailoutbox[0].message()
     assert mailoutbox[0].subject == '[Django] Task "é  Bcc: x@example.com = ?utf-8?q?=0A?=": failed'
@@ -137,7 +144,7 @@ def test_a_name_stays_text_in_the_subject(task, mailoutbox):
 
 
 def test_many_failures_make_one_mail(subjects, mailoutbox, monkeypatch):
-    monkeypatch.setattr(mailer, "LISTED", 30)
+    monkeypatch.setattr(channels, "LISTED", 30)
     tasks = api.add_many({"schedule": "@manual", "action": basic.fail, "name": f"t{n}"} for n in range(50))
     Run.objects.bulk_create(
         Run(task=task, scheduled_for=START, finished_at=utcnow(), state="failed", reason="error")
@@ -154,13 +161,13 @@ def test_an_alert_outlasts_a_mail_server_that_refuses_or_hangs(task, subjects, c
     note(testing.run(task))
     released = threading.Event()
     with mock.patch.object(EmailMessage, "send", side_effect=ConnectionRefusedError):
-        mailer.deliver()
+        outbox.deliver(channels.Mail())
     with (
         mock.patch.object(EmailMessage, "send", lambda self: released.wait()),
         monkeypatch.context() as patch,
     ):
-        patch.setattr(mailer, "SEND_TIMEOUT", 0.01)
-        mailer.deliver()
+        patch.setattr(outbox, "SEND_TIMEOUT", 0.01)
+        outbox.deliver(channels.Mail())
     released.set()
 
     assert "ConnectionRefusedError" in caplog.text
@@ -190,9 +197,9 @@ def test_a_burst_of_successes_costs_no_query_per_run(django_assert_max_num_queri
 def test_a_new_scheduler_mails_what_a_killed_one_had_only_stored(task, mailoutbox):
     run = add_run(task, "failed", "lost")
     recorder.add_alert_candidates([Event(run.pk, task.pk, task.name, run.state, run.reason)] * 2)
-    AlertService().step()
+    step()
     add_run(task, "completed")
-    AlertService().step()
+    step()
 
     assert [mail.subject.split(": ")[1] for mail in mailoutbox] == ["failed", "recovered"]
 
@@ -234,7 +241,7 @@ def test_an_alert_that_is_locked_or_refused_holds_up_no_other(transactional_db, 
         add_run(task, "completed")
         assert note(add_run(task, "failed", "error"), add_run(other, "failed", "error")).keys() == {task.pk}
         assert subjects() == ['Task "other": failed']
-        assert not mailer.deliver()  # or the gap between mails would grow
+        assert not outbox.deliver(channels.Mail())  # or the gap between mails would grow
         assert caplog.text.count("cannot be written") == 1
 
     assert not note()
@@ -244,11 +251,11 @@ def test_an_alert_that_is_locked_or_refused_holds_up_no_other(transactional_db, 
 def test_alerts_wait_for_a_hold_to_end(task, mailoutbox):
     testing.run(task)
     api.hold()
-    AlertService().step()
+    step()
     assert not mailoutbox
 
     api.release()
-    AlertService().step()
+    step()
     assert len(mailoutbox) == 1
 
 
