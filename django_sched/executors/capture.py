@@ -14,6 +14,10 @@ from typing import Any
 from django_sched import tracing
 from django_sched.executors import wire
 
+if sys.platform != "win32":
+    import fcntl
+    import termios
+
 _STREAMS = (1, 2)
 # The root logger's level while it is lowered to let INFO through. No project would choose this number.
 _LOWERED = logging.INFO - 1
@@ -46,6 +50,10 @@ class Capture:
             )
         except (OSError, ValueError):  # closed, or detached
             return False
+
+    def has_unread(self) -> bool:
+        """Whether the pool has yet to read some output. Asking here spares the scheduler a system call."""
+        return sys.platform != "linux" or any(fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

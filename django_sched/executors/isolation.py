@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
@@ -105,13 +105,11 @@ def _may_be_in_transaction(connection: Any) -> bool:
     return connection.connection is not None and (connection.ran_raw_sql or not connection.autocommit)
 
 
-def reset_connections(*, close: bool = False, skip: Collection[Any] = ()) -> bool:
+def reset_connections(only: Iterable[Any] | None = None, *, close: bool = False) -> bool:
     """Do what Django does between requests, in this thread. Returns whether writes were rolled back."""
     uncommitted = False
     connection: Any
-    for connection in connections.all(initialized_only=True):
-        if connection in skip:
-            continue
+    for connection in connections.all(initialized_only=True) if only is None else only:
         connection.queries_log.clear()
         if hasattr(connection, "set_schema_to_public"):  # django-tenants does this before each request
             connection.set_schema_to_public()
@@ -142,12 +140,9 @@ def as_uncommitted(outcome: Outcome) -> Outcome:
     )
 
 
-def is_connected() -> bool:
-    """Whether this thread has a connection open, or Django's pool may have one."""
-    return any(
-        connection.connection is not None or connection.settings_dict["OPTIONS"].get("pool")
-        for connection in connections.all(initialized_only=True)
-    )
+def is_connected(connection: Any) -> bool:
+    """Whether it is open, or Django's pool may keep it open."""
+    return connection.connection is not None or bool(connection.settings_dict["OPTIONS"].get("pool"))
 
 
 def close_connections() -> None:
@@ -164,18 +159,18 @@ def close_connections() -> None:
 class JobThreads:
     """The threads that work for one job."""
 
+    was_rolled_back = False
     _interruptions = 0
+    _lock = threading.Lock()
+    """Held to interrupt a call and to end one, so that an interruption never reaches the next call."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        """Held to interrupt a call and to end one, so that an interruption never reaches the next call."""
         self.working: dict[int, int] = {}
         """For each thread that is making a call: how often the job had been interrupted before it."""
         self.started: set[threading.Thread] = set()
         """The threads that it has started, and that have not ended."""
         self.in_transaction: set[int] = set()
         """The pool threads on which its last call left writes that are not committed."""
-        self.was_rolled_back = False
 
     @property
     def left_uncommitted(self) -> bool:
@@ -243,9 +238,14 @@ def _call_in_pool(call: Callable[[], T], job: JobThreads, closed_by_job: set[Any
         return call()
     finally:
         job.in_transaction.discard(thread := threading.get_ident())
-        for connection in set(connections.all(initialized_only=True)) - (closed_by_job or set()):
+        for connection in _others_than(closed_by_job):
             if _may_be_in_transaction(connection) and transactions.has_uncommitted_work(connection):
                 job.in_transaction.add(thread)
+
+
+def _others_than(closed_by_job: set[Any] | None) -> list[Any]:
+    """This thread's connections, but for those that an async job checks and closes from its own thread."""
+    return [each for each in connections.all(initialized_only=True) if each not in (closed_by_job or ())]
 
 
 def _close_connections_at_end(thread: threading.Thread, job: JobThreads) -> None:
@@ -255,7 +255,7 @@ def _close_connections_at_end(thread: threading.Thread, job: JobThreads) -> None
         try:
             run()
         finally:
-            if reset_connections(close=True, skip=closed_by_job or ()):
+            if reset_connections(_others_than(closed_by_job), close=True):
                 job.was_rolled_back = True
             job.started.discard(thread)
             vars(thread).pop("run", None)  # a cycle

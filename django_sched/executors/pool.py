@@ -237,7 +237,10 @@ class BasePool(Listener[W]):
         supervisor = self._supervisor
         for read in reads:
             read()
-        supervisor.meet_deadlines(now := time.monotonic())
+        now = time.monotonic()
+        if not self._waiting and supervisor.next_deadline > now:  # as after most jobs
+            return
+        supervisor.meet_deadlines(now)
         self._hand_out()
         if supervisor.is_open:
             lacking = supervisor.start_workers(self._workers_needed(), now)

@@ -39,12 +39,13 @@ class ProcessPool(BasePool[WorkerHandle]):
 
     def on_message(self, worker: WorkerHandle, message: Any) -> None:
         [given] = worker.jobs.values()
-        fields, after = message
+        fields, after, has_output = message
         if given.stop_reason:  # its outcome waits until its children have stopped too
             given.where = given.outcome(fields).error
             self._supervisor.kill(worker)
             return
-        worker.read_output()
+        if has_output:
+            worker.read_output()
         self._outcomes.append(given.outcome(fields))
         worker.jobs.clear()
         self._supervisor.busy.remove(worker)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import FrameType
 
-from django.db import close_old_connections
+from django.db import close_old_connections, connections
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
@@ -66,9 +66,9 @@ class ProcessWorker:
                 if self._interrupted:  # the pool kills this process as soon as it has answered
                     capture.flush(conf.get().kill_grace.total_seconds() / 2)
                 if job.path.startswith(COMMAND_PREFIX):
-                    self._channel.send((outcome.pack(), AfterJob.EXITING.value))
+                    self._channel.send((outcome.pack(), AfterJob.EXITING.value, True))
                     return
-                self._channel.send((outcome.pack(), self._clean_up().value))
+                self._channel.send((outcome.pack(), self._clean_up().value, self._capture.has_unread()))
         wire.finalize()
 
     def _prepare(self) -> None:
@@ -88,7 +88,9 @@ class ProcessWorker:
             signal.alarm(0)
             if os.getpid() != self._pid:  # the job forked, and its child came back here
                 os._exit(bool(outcome.reason))
-            uncommitted = isolation.reset_connections()
+            opened = connections.all(initialized_only=True)
+            uncommitted = isolation.reset_connections(opened)
+            self._connected = any(map(isolation.is_connected, opened))
             if job.path.startswith(COMMAND_PREFIX):
                 wire.finalize()  # as part of the run, within its time limit
             if uncommitted or self._threads.left_uncommitted:
@@ -122,7 +124,6 @@ class ProcessWorker:
                 file=sys.stderr,
             )
             return AfterJob.EXITING
-        self._connected = isolation.is_connected()
         growth = self._growth()
         if (
             self._interrupted

@@ -275,6 +275,8 @@ class SharedWorker:
             print(sentence % task_names(tasks), file=sys.stderr)
 
     def _end(self, running: RunningJob, outcome: Outcome | None) -> None:
+        if running.in_transaction:  # only the end of this process is sure to release its locks
+            self._news.put((News.RETIRING, 0, None))
         if outcome and running.left_uncommitted:
             outcome = isolation.as_uncommitted(outcome)
         fields = outcome and outcome.pack()

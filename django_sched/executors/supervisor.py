@@ -105,7 +105,11 @@ class Supervisor(Generic[W]):
         self._launcher = LauncherHandle.acquire()
         self._watch(self.waker.fileno(), partial(self.waker.wait, 0))
         self.failures, self.is_open = BootFailures(), True
-        self.booted.set() if self._on_demand else self.booted.clear()
+        if self._on_demand:
+            self.booted.set()
+        else:
+            self.booted.clear()
+            self.next_deadline = 0
 
     def end_all(self) -> None:
         self.is_open = False
@@ -217,6 +221,7 @@ class Supervisor(Generic[W]):
             and len(self.workers) - len(self._booting) > self.failures.ceiling
         ):
             self.failures = BootFailures()
+        self.next_deadline = 0  # if boots have failed, the next is tried only now
         self.booted.set()
 
     def _boot_failed(self, cause: str) -> None:
