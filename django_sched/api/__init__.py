@@ -17,7 +17,7 @@ _MODULES = {
     "django_sched.api.holding": "hold release",
     "django_sched.api.one_offs": "cancel_pending run_at",
     "django_sched.api.reprocessing": "backfill backfill_times plan_retry retry",
-    "django_sched.api.runs": "cancel run_many run_now",
+    "django_sched.api.runs": "cancel run_many run_now wake",
     "django_sched.api.scheduler": "Scheduler",
     "django_sched.api.tasks": (
         "add add_calendar add_many delete list_tasks remove remove_all resume resume_all upcoming"
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from django_sched.api.holding import hold, release
     from django_sched.api.one_offs import cancel_pending, run_at
     from django_sched.api.reprocessing import backfill, backfill_times, plan_retry, retry
-    from django_sched.api.runs import cancel, run_many, run_now
+    from django_sched.api.runs import cancel, run_many, run_now, wake
     from django_sched.api.scheduler import Scheduler
     from django_sched.api.tasks import (
         add,
@@ -93,4 +93,5 @@ __all__ = [
     "run_now",
     "scheduled",
     "upcoming",
+    "wake",
 ]

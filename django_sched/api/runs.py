@@ -15,7 +15,7 @@ from django_sched.models import Run, Task, dependency, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.fields import StorageCheck
-from django_sched.models.validation import checked_kwargs
+from django_sched.models.validation import checked_json, checked_kwargs
 from django_sched.rules import graph
 from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import INSTANT, READ_AHEAD
@@ -103,6 +103,37 @@ def _cancel(ids: list[int], by: str, error: str) -> int:
         if step.parts:
             cancel_runs(step.part_runs(), by=by, error=error)
     return len(runs)
+
+
+def wake(run: RunRef, value: Any = None, *, by: str = "") -> bool:
+    """End the run's snooze now, or its next one at once. The job then finds `value` in `current_run().woken`.
+
+    Returns False, and does nothing, if the run has ended or the job has yet to get an earlier wake.
+    """
+    check_by(by)
+    try:
+        [value] = checked_json([value], list)
+        check_storable(value)
+    except ValidationError as error:
+        raise ValidationError({"value": error.messages}) from None
+    with writing():
+        attempts = get_run(run).attempts()
+        last = locks.for_update(attempts).last()
+        if last and last.has_ended:  # a retry may have been stored while this waited for the lock
+            last = locks.for_update(attempts).last()
+        if not last or last.has_ended or last.cancel_requested:
+            return False
+        if last.part is None and last.task.dependencies.filter(for_each=True).exists():
+            raise ValidationError(_("A fan-out's step calls no job. Wake one of its parts."))
+        call = last.snoozes + 1 if last.state == State.RUNNING else last.snoozes
+        if last.woken_call == call:
+            return False
+        wakes = [*(last.wakes or [])[-1:], {"call": call, "value": value, "by": by}]
+        now = utcnow()
+        times = {"due_at": now, "ready_at": now} if last.is_snoozed else {}
+        Run.objects.filter(pk=last.pk).update(wakes=wakes, woken_call=call, **times)
+        notify(runs=[last.pk] if times else [])
+    return True
 
 
 def get_run(run: RunRef) -> Run:

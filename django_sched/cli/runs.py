@@ -1,4 +1,4 @@
-"""runs, show, run, run-at, retry, cancel, cancel-pending and backfill."""
+"""runs, show, run, run-at, retry, cancel, cancel-pending, wake and backfill."""
 
 import json
 import math
@@ -87,6 +87,10 @@ def declare(subcommands: Subcommands) -> None:
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("--key", help=_("The one-off run with this key."))
     which.add_argument("--all", action="store_true", help=_("All of them."))
+
+    parser = subcommands.add("wake", wake, _("End a run's snooze now."))
+    parser.add_argument("run", help=run_help)
+    parser.add_argument("--value", metavar="JSON", help=_("What the job is told, such as true or '\"yes\"'."))
 
     parser = subcommands.add("backfill", backfill, _("Run a task for past fire times."))
     parser.add_argument("task", help=task_help)
@@ -306,6 +310,20 @@ def cancel_pending(console: Console, options: Namespace) -> None:
     if options.key is not None and not number:
         raise CommandError(_("No pending run has the key %s.") % quoted(options.key), returncode=Exit.FAILED)
     console.say(ngettext("Cancelled %d run.", "Cancelled %d runs.", number) % number)
+
+
+def wake(console: Console, options: Namespace) -> None:
+    run = find_run(options.run)
+    try:
+        value = None if options.value is None else json.loads(options.value)
+    except (ValueError, RecursionError) as error:
+        text = _("""%(typed)s is not JSON: %(error)s. Write text as --value '"yes"'.""")
+        raise ValidationError(text % {"typed": quoted(options.value), "error": error}) from None
+    console.answer({"woken": (woken := api.wake(run, value, by=user()))})
+    if not woken:
+        raise CommandError(_("Run %d has ended, or has been woken already.") % run.pk, returncode=Exit.FAILED)
+    console.say(_("Woke run %d.") % run.pk)
+    warn_if_unattended(console)
 
 
 def backfill(console: Console, options: Namespace) -> None:

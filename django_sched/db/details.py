@@ -52,6 +52,18 @@ class RunDetails(NamedTuple):
         earlier = completed.filter(task=self.task_id, scheduled_for__lt=self.scheduled_for)
         return earlier.order_by("-scheduled_for").values_list("scheduled_for", flat=True).first()
 
+    def woken(self, call: int) -> tuple[Any, str] | None:
+        """The value and the name of the wake for this call of the job. A wake outlasts automatic retries."""
+        run = Run.objects.only("task", "scheduled_for", "key", "attempt", "retries_used", "wakes").get(
+            pk=self.run_id
+        )
+        wakes = [wake for wake in run.wakes or () if wake["call"] == call]
+        if not wakes and call == 0:
+            failed = run.attempts().filter(attempt__range=(run.attempt - run.retries_used, run.attempt - 1))
+            last = failed.exclude(snoozes=0, woken_call=None).only("wakes", "snoozes").last()
+            wakes = [wake for wake in (last.wakes or ()) if wake["call"] >= last.snoozes] if last else []
+        return (wakes[-1]["value"], wakes[-1]["by"]) if wakes else None
+
     def prerequisites(self) -> dict[str, Ending | None]:
         """By task name. None for a prerequisite that has no run for this one."""
         edges = Dependency.objects.filter(task=self.task_id).order_by("pk")

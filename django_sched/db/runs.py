@@ -7,9 +7,11 @@ from dataclasses import fields
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.db.models import F
+
 from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration
 from django_sched.models import Node, Run
-from django_sched.models.database import DatabaseTime, pks
+from django_sched.models.database import DatabaseTime, batched, pks
 from django_sched.rules.fan_out import Result, Source
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
@@ -252,6 +254,11 @@ class RunStore:
     def snooze(self, batch: WriteBatch, rows: list[Values]) -> None:
         """Make runs of this process pending again. Each row is (id, due at, delay, snoozes, output, why)."""
         batch.update(SNOOZE, rows, self.owner)
+
+    def end_woken_snoozes(self, run_ids: list[int], now: datetime) -> None:
+        """After `snooze`, which has locked the rows: a wake may have come while the job was running."""
+        for ids in batched(run_ids):
+            Run.objects.filter(pk__in=ids, woken_call=F("snoozes")).update(due_at=now, ready_at=now)
 
     def fan_out(self, batch: WriteBatch, steps: list[RunRow]) -> None:
         batch.update(FAN_OUT, [(run.id, run.used, run.parts) for run in steps])

@@ -98,6 +98,7 @@ def snooze(tick: Tick, snoozed: list[Finished]) -> None:
         delay = max(timedelta(seconds=outcome.snooze), SHORTEST_SNOOZE)
         rows.append((run.id, tick.now + delay, delay, run.snoozes + 1, outcome.output, outcome.error))
     tick.store.runs.snooze(tick.batch, rows)
+    tick.store.runs.end_woken_snoozes([run.id for run, _outcome in snoozed], tick.now + SHORTEST_SNOOZE)
     tick.changed_runs += [run.id for run, _outcome in snoozed]
     tick.events += [event_for(outcome) for _run, outcome in snoozed]
 

@@ -168,6 +168,10 @@ class Run(models.Model):
     snoozes = models.IntegerField(_("snoozes"), **initially(0))
     # How long the latest snooze was to last. A `due_at` further off than that came from a wrong clock.
     snoozed_for = models.DurationField(null=True, blank=True)
+    # The latest two calls of `api.wake`, each with its `value`, its `by`, and the `call` of the job that it
+    # is for. A call is known by the number of snoozes before it. `woken_call` is that of the latest wake.
+    wakes = models.JSONField(null=True, blank=True)
+    woken_call = models.IntegerField(null=True, blank=True)
     # The W3C traceparent of the job's span, if it was traced.
     trace = models.CharField(max_length=55, blank=True, **initially(""))
     started_at = InstantField(_("started at"), null=True, blank=True)
@@ -225,6 +229,9 @@ class Run(models.Model):
                 rows=models.Q(state="pending"),
             ),
             SparseIndex(
+                fields=["finished_at"], name="sched_run_ended", rows=models.Q(finished_at__isnull=False)
+            ),
+            SparseIndex(
                 fields=["lock", "state", "ready_at", "id"], name="sched_run_lock", rows=models.Q(lock__gt="")
             ),
         ]
@@ -241,6 +248,10 @@ class Run(models.Model):
         waits_if_paused = self.trigger == Trigger.ONE_OFF and not self.by_hand
         self.lane = lane_name(self.task_id, self.priority, self.executor, waits_if_paused=waits_if_paused)
         self.ready_at = self.due_at or self.scheduled_for
+
+    @property
+    def is_snoozed(self) -> bool:
+        return self.state == State.PENDING and self.snoozes > 0 and self.woken_call != self.snoozes
 
     def attempts(self) -> RunQuerySet:
         """Every attempt at this run's occurrence, oldest first."""

@@ -222,7 +222,7 @@ def _not_json(value: Any, path: str) -> Iterator[str]:
         yield message % {"path": path, "type": type(value).__name__}
 
 
-def _json(value: Any, kind: type) -> Any:
+def checked_json(value: Any, kind: type) -> Any:
     if value == kind():
         return kind()
     try:
@@ -249,18 +249,18 @@ def _json(value: Any, kind: type) -> Any:
 
 
 def _args(task: "Task") -> None:
-    task.args = _json(task.args, list)
+    task.args = checked_json(task.args, list)
 
 
 def _kwargs(task: "Task") -> None:
-    task.kwargs = _json(task.kwargs, dict)
+    task.kwargs = checked_json(task.kwargs, dict)
 
 
 def checked_kwargs(task: "Task", own: Any, fans_out: bool | None = None) -> dict[str, Any]:
     """Check the keyword arguments that a run lays over its task's. Returns them as they would be stored."""
     actions.resolve(task.action)  # a task that only code may enqueue takes no arguments from people
-    cleaned: dict[str, Any] = _json(own, dict)
-    _check_call(task, _json(task.kwargs | cleaned, dict), fans_out)
+    cleaned: dict[str, Any] = checked_json(own, dict)
+    _check_call(task, checked_json(task.kwargs | cleaned, dict), fans_out)
     return cleaned
 
 

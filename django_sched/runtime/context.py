@@ -34,6 +34,13 @@ class Interval(NamedTuple):
     end: datetime
 
 
+class Wake(NamedTuple):
+    """What `api.wake` was given."""
+
+    value: Any = None
+    by: str = ""
+
+
 class Prerequisite(NamedTuple):
     """How a prerequisite's run ended. The state is `MISSING` if there is no such run."""
 
@@ -142,6 +149,12 @@ class CurrentRun:
             return dict(results)
         except ResultNotStored:
             return results
+
+    @cached_property
+    def woken(self) -> Wake | None:
+        """The wake that ended the snooze before this call, or that came before the job had started."""
+        found = self.read(lambda details: details.woken(self.snoozes))
+        return Wake(*found) if found else None
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Say how far the job has got. Cheap enough to call for every item."""

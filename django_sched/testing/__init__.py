@@ -12,11 +12,11 @@ from django_sched.editing.scheduled import TaskRef
 from django_sched.models import Cursor, Run, Task, dependency
 from django_sched.models.database import alias, utcnow
 from django_sched.models.fields import InstantField
-from django_sched.runtime.context import CurrentRun, Interval, Prerequisite
+from django_sched.runtime.context import CurrentRun, Interval, Prerequisite, Wake
 from django_sched.testing.driver import Driver, WithLatestOnly, WithoutFollowers, unused_instant
 from django_sched.text.durations import parse_duration
 
-__all__ = ["Clock", "FakeRun", "Prerequisite", "load_declarations", "run", "run_pipeline"]
+__all__ = ["Clock", "FakeRun", "Prerequisite", "Wake", "load_declarations", "run", "run_pipeline"]
 
 
 def load_declarations() -> None:
@@ -118,6 +118,7 @@ class FakeRun(CurrentRun):
         key: str = "",
         part: int | None = None,
         snoozes: int = 0,
+        woken: Wake | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task: Task | None = None,
     ) -> None:
@@ -129,6 +130,7 @@ class FakeRun(CurrentRun):
         super().__init__(id, 0, self.task.name, at, attempt, lambda *progress: self.reported.append(progress))
         self.key, self.part, self.snoozes, self.kwargs = key, part, snoozes, dict(kwargs or {})
         self.earlier_attempts = []
+        self.woken = woken
         self.interval = Interval(_aware(start) if start else None, _aware(end))
         self.last_success = _aware(last_success) if last_success else None
         completed = {name: Prerequisite(result=result) for name, result in (results or {}).items()}

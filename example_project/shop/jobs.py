@@ -132,6 +132,20 @@ def import_prices():
     return {"changed": changed}
 
 
+def approve_sale():
+    """Wait for a person to press Wake on this run's page. The value `false` turns the sale down."""
+    if not (woken := api.current_run().woken):
+        raise api.Snooze("1d", "Waiting for someone to approve the sale.")
+    if woken.value is False:
+        raise api.Skip(f"{woken.by} turned the sale down.")
+    return {"approved_by": woken.by}
+
+
+def announce_sale():
+    """Tell the customers, once the sale has been approved."""
+    print(f"Sale! {Product.objects.count()} products are reduced.")
+
+
 def plan_reviews():
     """Set a reminder for each new order. Its key makes it safe to do so twice."""
     since = api.current_run().scheduled_for

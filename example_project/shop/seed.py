@@ -46,6 +46,12 @@ def add_tasks():
         "@hourly", jobs.import_prices, name="import prices", description="Snoozes until its file is there."
     )
 
+    # A step that waits for a person.
+    approval = api.add(
+        "*/5 * * * *", jobs.approve_sale, name="approve sale", description="Open its run, and wake it."
+    )
+    api.add("@after", jobs.announce_sale, name="announce sale", after=[approval])
+
     # A reminder has no schedule. Each new order gets a one-off run of it, a minute later.
     api.add("@manual", jobs.ask_for_review, name="ask for review")
     api.add("@after", jobs.plan_reviews, name="plan reviews", after=[extract])

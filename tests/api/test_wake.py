@@ -1,0 +1,80 @@
+"""`api.wake` ends a snooze, and tells the job who did so and with what."""
+
+import pytest
+from django.core.exceptions import ValidationError
+
+from django_sched import api, testing
+from tests.waiting import ended, wait_for
+
+JOBS = "tests.testapp.jobs.waking"
+
+
+@pytest.fixture
+def clock(db):
+    with testing.Clock() as clock:
+        yield clock
+
+
+def start(how, name="wait", **fields):
+    task = api.add("@manual", f"{JOBS}.{name}", **fields)
+    return api.run_now(task) if how == "now" else api.run_at(task, "1s", key="order 1")
+
+
+@pytest.mark.parametrize("how", ["now", "one-off"])
+def test_a_wake_ends_the_snooze_and_reaches_the_job(clock, how):
+    run = start(how)
+    assert clock.advance("1h") == []
+    assert api.wake(run, {"ok": True}, by="ann")
+    assert not api.wake(run, {"ok": False}, by="bob")
+    assert [each.result for each in clock.advance()] == [[{"ok": True}, "ann"]]
+    assert not api.wake(run)
+
+
+def test_a_wake_before_the_start_is_kept_and_does_not_bring_it_forward(clock):
+    run = api.run_at(api.add("@manual", f"{JOBS}.wait"), "1h")
+    assert api.wake(run, 1)
+    assert clock.advance("59m") == []
+    assert [each.result for each in clock.advance("1m")] == [[1, ""]]
+
+
+@pytest.mark.parametrize("how", ["now", "one-off"])
+def test_a_wake_while_the_job_runs_ends_its_next_snooze(clock, how):
+    start(how, "be_woken_meanwhile")
+    assert [each.result for each in clock.advance("2s")] == ["early"]
+
+
+def test_a_wake_is_for_one_call(clock):
+    run = start("now", "snooze_again")
+    clock.advance()
+    api.wake(run, "first")
+    assert [each.result for each in clock.advance("2d")] == [None]
+
+
+def test_automatic_retries_keep_the_wake_and_a_retry_by_hand_waits_again(clock):
+    run = start("now", "fail_when_woken", retries=2, retry_delay="1s")
+    clock.advance()
+    api.wake(run, "yes")
+    attempts = clock.advance("1m")
+    assert ["ValueError: yes" in each.error for each in attempts] == [True] * 3
+    api.retry(run)
+    assert clock.advance("1m") == []
+    assert api.wake(run, "again")  # the first attempt stands for the latest
+    assert "ValueError: again" in clock.advance()[0].error
+
+
+@pytest.mark.parametrize("value", [{1, 2}, float("nan"), "a\0", "x" * 300_000], ids=range(4))
+def test_a_value_that_cannot_be_stored_is_refused(clock, value):
+    run = start("now")
+    with pytest.raises(ValidationError, match="value"):
+        api.wake(run, value)
+    assert api.wake(run)
+
+
+@pytest.mark.parametrize("executor", ["default", "shared"])
+def test_no_wake_is_lost_however_it_falls(runscheduler, executor):
+    runscheduler()
+    task = api.add("@manual", f"{JOBS}.wait_slowly", executor=executor)
+    runs = [api.run_at(task, "1ms") for _ in range(30)]
+    wait_for(task.runs.filter(state="running").exists)
+    assert all(api.wake(run, number) for number, run in enumerate(runs))
+    assert [ended(run).result for run in runs] == [[number, ""] for number in range(30)]

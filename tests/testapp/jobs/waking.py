@@ -1,0 +1,37 @@
+"""Jobs that snooze until they are woken."""
+
+import time
+
+from django_sched import api
+
+
+def wait():
+    if not (woken := api.current_run().woken):
+        raise api.Snooze("1d", "Waiting for a yes.")
+    return list(woken)
+
+
+def wait_slowly():
+    try:
+        return wait()
+    finally:
+        time.sleep(0.05)
+
+
+def be_woken_meanwhile():
+    run = api.current_run()
+    if run.woken:
+        return run.woken.value
+    api.wake(run.id, "early")
+    raise api.Snooze("1d")
+
+
+def snooze_again():
+    run = api.current_run()
+    if run.snoozes < 2:
+        raise api.Snooze("1d")
+    return run.woken
+
+
+def fail_when_woken():
+    raise ValueError(wait()[0])
