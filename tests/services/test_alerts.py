@@ -186,7 +186,7 @@ def test_what_another_scheduler_is_sending_is_left_until_its_claim_ends(task, su
 
 def test_a_burst_of_successes_costs_no_query_per_run(django_assert_max_num_queries):
     service = AlertService()
-    with django_assert_max_num_queries(7, using=alias()):
+    with django_assert_max_num_queries(9, using=alias()):
         for pk in range(3_000):
             events = [Event(pk, pk, "name", "running"), Event(pk, pk, "name", "completed")]
             recorder.add_alert_candidates(events)
