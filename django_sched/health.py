@@ -14,7 +14,7 @@ from django.utils.translation import ngettext
 from django_sched import conf
 from django_sched.models import Cursor, Hold, Lease, Node, Run, SetAside, Task
 from django_sched.models.database import UNREADABLE, DatabaseTime, utcnow
-from django_sched.rules.states import UNFINISHED, State
+from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.rules.timing import ScheduleState
 from django_sched.text.durations import describe_duration
 
@@ -87,8 +87,8 @@ def overdue() -> QuerySet[Cursor]:
 
 
 def last_outcome(column: str) -> Expression:
-    """For a queryset of tasks: this column of the run that says whether each is failing."""
-    return Run.objects.exclude(state__in=UNFINISHED).latest_outcome(column)
+    """For a queryset of tasks: this column of the run that says whether each is failing. No cancel does."""
+    return Run.objects.exclude(state__in=UNFINISHED).exclude(reason=Reason.CANCELLED).latest_outcome(column)
 
 
 def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:

@@ -1,10 +1,12 @@
 """What the model admins share: routes, permissions, POSTs that act once, confirmations and history."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
@@ -18,9 +20,10 @@ from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from django_sched.models import Node, Run, Submission, Task
-from django_sched.models.database import utcnow, writing
-from django_sched.templatetags.display import Links
+from django_sched.models import Calendar, Node, Run, Submission, Task
+from django_sched.models.cursor import forecast
+from django_sched.models.database import read, utcnow, writing
+from django_sched.templatetags.display import Links, brief, listing
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -120,10 +123,23 @@ class SchedAdmin(ModelAdmin):
     def get_urls(self) -> list[URLPattern]:
         urls = self.get_extra_urls() + super().get_urls()
         for url in urls:
+            url.callback = self._explaining_404(url.callback)
             # ATOMIC_REQUESTS would read the session before `atomic_post`, and SQLite would refuse to write.
             for alias in connections:
                 transaction.non_atomic_requests(alias)(url.callback)
         return urls
+
+    def _explaining_404(self, view: View) -> View:
+        @wraps(view)
+        def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+            try:
+                return view(request, *args, **kwargs)
+            except Http404:
+                response = self.render(request, "gone", title=_("Not found"), back=self.list_url(request))
+                response.status_code = 404
+                return response
+
+        return wrapper
 
     def route(self, pattern: str, name: str, view: View) -> URLPattern:
         """A URL for staff only, named like the admin's own: `django_sched_<model>_<name>`."""
@@ -153,6 +169,12 @@ class SchedAdmin(ModelAdmin):
 
     def has_hold_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("django_sched.hold_scheduler")
+
+    def has_permission_on(self, request: HttpRequest, model: Any, verb: str, obj: Any = None) -> bool:
+        """Asks another model's admin, which the site may have unregistered."""
+        if not self.admin_site.is_registered(model):
+            return False
+        return bool(getattr(self.admin_site.get_model_admin(model), f"has_{verb}_permission")(request, obj))
 
     def get_object_or_404(self, request: HttpRequest, object_id: str) -> Any:
         if found := self.get_object(request, unquote(object_id)):
@@ -201,11 +223,7 @@ class SchedAdmin(ModelAdmin):
         posted = [
             (name, request.POST[name]) for name in ("action", "_selected_action") if name in request.POST
         ]
-        back = (
-            request.get_full_path()
-            if posted
-            else next(map(links.of, rows), links.list_url(self.model)) or links.home()
-        )
+        back = request.get_full_path() if posted else next(map(links.of, rows), "") or self.list_url(request)
         shown = ",".join(str(row.pk) for row in rows)
         return self.render(request, template, rows=rows, shown=shown, posted=posted, back=back, **context)
 
@@ -218,19 +236,12 @@ class SchedAdmin(ModelAdmin):
 
     def get_links(self, request: HttpRequest) -> Links:
         """Links to the pages that this user may open. Those of this model remember the list's filters."""
-        site = self.admin_site
-        viewable = {
-            model
-            for model in (Task, Run, Node)
-            if site.get_model_admin(model).has_view_or_change_permission(request)
-        }
-        return Links(site.name, viewable, {self.model: self.get_preserved_filters(request)})
+        everything = (Task, Run, Node, Calendar)
+        viewable = {model for model in everything if self.has_permission_on(request, model, "view_or_change")}
+        return Links(self.admin_site.name, viewable, {self.model: self.get_preserved_filters(request)})
 
     def get_page_context(self, request: HttpRequest) -> dict[str, Any]:
-        context: dict[str, Any] = {
-            "links": self.get_links(request),
-            "can_hold": self.has_hold_permission(request),
-        }
+        context: dict[str, Any] = {"links": self.get_links(request)}
         if "X-Sched-Refresh" in request.headers:  # leave the messages for a page that will show them
             context["messages"] = ()
         return context
@@ -250,9 +261,36 @@ class SchedAdmin(ModelAdmin):
         task_url = links.task_url(obj.task_id) if isinstance(obj, Run) else ""
         return HttpResponseRedirect(links.of(obj) or task_url or links.home())
 
-    def redirect_to_list(self, request: HttpRequest) -> HttpResponse:
+    def list_url(self, request: HttpRequest) -> str:
         links = self.get_links(request)
-        return HttpResponseRedirect(links.list_url(self.model) or links.home())
+        return links.list_url(self.model) or links.home()
+
+    def redirect_to_list(self, request: HttpRequest) -> HttpResponse:
+        return HttpResponseRedirect(self.list_url(request))
+
+    def redirect_to_plan(self, request: HttpRequest, form: Any) -> HttpResponse:
+        """A plan is shown by a GET, so that the Back button can return to it."""
+        if "counted" in request.POST:
+            text = _("Nothing was made yet, because these are not the runs that were counted.")
+            self.message_warning(request, text)
+        query = {name: value for name, value in request.GET.items() if name not in form.fields}
+        query |= {name: request.POST[name] for name in form.fields if name in request.POST}
+        return HttpResponseRedirect(f"{request.path}?{urlencode(query | {'count': ''})}")
+
+    @contextmanager
+    def reporting_moves(self, request: HttpRequest, tasks: "models.QuerySet[Task]") -> Iterator[None]:
+        """Says which of these tasks no longer have the run that was planned for them."""
+        before = forecast(read(tasks.all()))
+        yield
+        links, moves = self.get_links(request), []
+        positions = forecast(edited := read(tasks.filter(enabled=True).order_by("name")))
+        for task in (task for task in edited if task.pk in before):
+            old, new = before[task.pk].fires_at, positions[task.pk].fires_at
+            if old and old != new:
+                times = {"old": brief(old), "new": brief(new) if new else _("none")}
+                moves.append(format_html(_("{task} (from {old} to {new})"), task=links.task(task), **times))
+        if moves:
+            self.message_warning(request, format_html(_("The next run has moved: {}."), listing(moves)))
 
     def message_success(self, request: HttpRequest, text: str) -> None:
         self.message_user(request, text, messages.SUCCESS)

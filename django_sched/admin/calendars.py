@@ -44,7 +44,8 @@ class CalendarAdmin(EditableAdmin):
         return calendar.tasks.count()
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        super().save_model(request, obj, form, change)
+        with self.reporting_moves(request, Task.objects.filter(calendar=obj.pk or 0)):
+            super().save_model(request, obj, form, change)
         if "_continue" not in request.POST:  # the calendar's own page shows them
             for warning in obj.warnings(local(utcnow()).date()):
                 self.message_user(request, warning, messages.WARNING)

@@ -68,7 +68,7 @@ def occurrence_graph(run: Run, links: Links) -> dict[str, Any] | None:
     def style(pk: int) -> NodeStyle:
         if not (own := runs.get(pk)):
             return NodeStyle(links.task_url(pk), "idle", _("No run"), _("No run for this occurrence"))
-        label = outcome(own) if own.reason in (Reason.TIMEOUT, Reason.CANCELLED) else state_label(own)
+        label = outcome(own) if own.reason == Reason.TIMEOUT else state_label(own)
         if kind_of(own) == "blocked":
             label = _("Lacked its input")
         if own.duration is not None and not own.reason and not pipeline.cut[pk]:
@@ -148,7 +148,7 @@ def duration_chart(task: Task, links: Links) -> dict[str, Any] | None:
     bars = [
         {
             "url": links.run_url(run.pk),
-            "state": run.state,
+            "state": kind_of(run),
             "title": summary(run),
             "x": percent((slot + 0.12) / slots),
             "middle": percent((slot + 0.5) / slots),

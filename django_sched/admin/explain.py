@@ -1,16 +1,17 @@
 """Puts into a sentence what the engine recorded about a run: how it ended, or what it waits for."""
 
+from django.core.exceptions import ValidationError
 from django.db.models import Q
 from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_sched import conf
+from django_sched import api, conf
 from django_sched.admin import history
 from django_sched.models import Hold, Node, Run, SetAside, Task
-from django_sched.models.database import utcnow
-from django_sched.rules.states import CAUSED_BY_PREREQUISITE, Reason, State, Trigger, WaitingFor
+from django_sched.models.database import UNREADABLE, utcnow
+from django_sched.rules.states import CAUSED_BY_PREREQUISITE, NEVER_RAN, State, Trigger, WaitingFor
 from django_sched.templatetags.display import (
     Links,
     brief,
@@ -22,14 +23,14 @@ from django_sched.templatetags.display import (
     state_label,
 )
 from django_sched.text.durations import describe_duration
-from django_sched.text.user_input import without_colour
+from django_sched.text.user_input import as_on_a_terminal
 
 DEEPEST_CAUSE = 50
 
 
 def split_error(run: Run) -> tuple[str, str]:
     """The sentence that an error starts with, and the rest: a traceback, mostly."""
-    sentence, _newline, rest = without_colour(run.error).partition("\n")
+    sentence, _newline, rest = as_on_a_terminal(run.error).partition("\n")
     return sentence, rest.strip("\n")
 
 
@@ -52,20 +53,7 @@ def explain(run: Run, links: Links) -> SafeString:
         if run.duration is None:
             return escape(_("Completed."))
         return format_html(_("Completed in {time}."), time=describe_duration(run.duration))
-    if run.reason == Reason.CANCELLED and run.cancelled_by and not run.cause_run_id:
-        text = (
-            _("Cancelled by {who} while it ran.")
-            if run.started_at
-            else _("Cancelled by {who} before it started.")
-        )
-        return format_html(text, who=run.cancelled_by)
     cause = _cause(run)
-    if cause and run.reason == Reason.OVERLAP:
-        earlier = links.run(cause, brief(cause.scheduled_for))
-        return format_html(_("Skipped, because the run of {earlier} had not ended."), earlier=earlier)
-    if cause and run.reason == Reason.CANCELLED:
-        newer = links.run(cause, brief(cause.scheduled_for))
-        return format_html(_("Replaced by the run of {newer}."), newer=newer)
     sentence = split_error(run)[0] or outcome(run)
     if target := _link_to_cause(run, cause, links):
         return format_html(_("{sentence} See {cause}."), sentence=sentence, cause=target)
@@ -76,27 +64,36 @@ def _cause(run: Run) -> Run | None:
     return history.named("cause_run_id").filter(pk=run.cause_run_id).first() if run.cause_run_id else None
 
 
-def root_cause(run: Run) -> Run | None:
-    """For a run that failed because of a prerequisite, the run upstream where the trouble began.
+def obstacle(run: Run) -> tuple[bool, Run | None]:
+    """Whether a retry of this run would lack an input, and the run upstream where that trouble begins.
 
-    It is the latest attempt there, and None if that has since been put right.
+    The engine judges the run's inputs as they are now. There is no such run if the input has none at all.
     """
-    found, seen = run, set[int]()
-    while found.reason in CAUSED_BY_PREREQUISITE and found.pk not in seen and len(seen) < DEEPEST_CAUSE:
-        seen.add(found.pk)
-        if not (cause := _cause(found)):
+    if run.reason not in CAUSED_BY_PREREQUISITE:
+        return False, None
+    try:
+        blocked_by = api.plan_retry(run, downstream=False).blocked_by
+    except (ValidationError, *UNREADABLE):  # it has been retried meanwhile, or a task cannot be read
+        return False, None
+    found, next_id = None, next(iter(blocked_by), None)
+    for _level in range(DEEPEST_CAUSE):
+        cause = history.named("cause_run_id").filter(pk=next_id).first() if next_id else None
+        if not cause or cause.attempts().filter(attempt__gt=cause.attempt).exists():
             break
-        found = cause
-    if found is run:
-        return None
-    last = history.attempts(found)[-1]
-    last.task = found.task
-    return last if last.state in (State.FAILED, State.SKIPPED) else None
+        if cause.state != State.FAILED and cause.reason not in NEVER_RAN:
+            break
+        found, next_id = cause, cause.cause_run_id if cause.reason in CAUSED_BY_PREREQUISITE else None
+    return bool(blocked_by), found
 
 
 def _link_to_cause(run: Run, cause: Run | None, links: Links) -> SafeString | None:
+    if cause and cause.part is not None:
+        return links.run(cause, _("part %d") % cause.part)
     if cause:
-        return links.run(cause, cause.task.name if cause.part is None else _("part %d") % cause.part)
+        is_own = cause.task_id == run.task_id
+        return links.run(
+            cause, _("the run of %s") % brief(cause.scheduled_for) if is_own else cause.task.name
+        )
     task = Task.objects.only("name").filter(pk=run.cause_task_id).first() if run.cause_task_id else None
     return links.task(task) if task else None
 
@@ -110,6 +107,8 @@ def _why_pending(run: Run, links: Links) -> SafeString:
         return format_html(
             _("It is due {when}."), when=moment(run.scheduled_for, relative(run.scheduled_for))
         )
+    if run.parts and Hold.objects.exists():
+        return escape(_("Its parts have begun. No more of them start while the scheduler is on hold."))
     if Hold.objects.exists():
         return escape(_("Not started, because the scheduler is on hold."))
     if not (leader := Node.objects.leader()):

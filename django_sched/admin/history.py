@@ -43,6 +43,16 @@ def attempts(run: Run) -> list[Run]:
     return list(run.attempts().only(*LIGHT))
 
 
+def made_up(stretch: Run) -> int:
+    """How many of a skipped stretch's occurrences have completed since. Zero for any other run."""
+    if stretch.covers == 1:
+        return 0
+    runs = stretch.task.runs.scheduled().filter(
+        scheduled_for__range=(stretch.scheduled_for, stretch.covers_until)
+    )
+    return runs.completed().values("scheduled_for").distinct().count()
+
+
 class Progress(NamedTuple):
     """How far the parts of a fan-out have come."""
 

@@ -68,7 +68,8 @@ class PlanForm(forms.Form):
         self.tasks = (
             Task.objects.filter(pk__in={run.task_id for run in self.plan}).only("name").order_by("name")
         )
-        self.token = digest(self.cleaned_data, planned)
+        self.jobs = self.plan.count_jobs()
+        self.token = digest(self.cleaned_data, planned, self.jobs)
 
     def is_confirmed(self) -> bool:
         return self.is_valid() and self.data.get("counted") == self.token
@@ -98,11 +99,18 @@ class RetryForm(PlanForm):
     upstream = _option(
         _("Upstream"), _("Also make the runs of its prerequisites that failed or are missing.")
     )
-    rerun = _option(_("Rerun"), _("Repeat completed runs: this one and, downstream, those that used it."))
+    rerun = _option(_("Rerun"), _("Repeat completed runs too: this one, and those downstream or upstream."))
 
     def __init__(self, run: Run, data: Any) -> None:
         super().__init__(data)
         self.run = run
 
     def dry_run(self) -> Any:
+        if self.run.covers > 1:
+            return self.backfill(dry_run=True)
         return api.plan_retry(self.run, **self.cleaned_data)
+
+    def backfill(self, **options: Any) -> Any:
+        """A skipped stretch stands for several occurrences, and a retry would run only the first."""
+        first, last = self.run.scheduled_for, self.run.covers_until or self.run.scheduled_for
+        return api.backfill(self.run.task, first, last, **self.cleaned_data, **options)

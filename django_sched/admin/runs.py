@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.db.models import Case, Q, QuerySet, When
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
@@ -17,10 +17,11 @@ from django_sched import api, limits
 from django_sched.admin import arguments, charts, explain, history, run_list
 from django_sched.admin.base import ConcurrentEdit, ReadOnlyAdmin, require, selects_unseen_rows
 from django_sched.admin.run_forms import RetryForm
+from django_sched.api.plans import Occurrence
 from django_sched.api.runs import cancel_runs
 from django_sched.models import Run, Task
 from django_sched.models import database as unreadable
-from django_sched.rules.states import UNFINISHED, State
+from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.templatetags.display import (
     Links,
     duration,
@@ -29,9 +30,10 @@ from django_sched.templatetags.display import (
     relative,
     run_badge,
     run_tags,
+    why,
 )
 from django_sched.text.results import result_text
-from django_sched.text.user_input import without_colour
+from django_sched.text.user_input import as_on_a_terminal
 
 CANCELLABLE = Q(state__in=UNFINISHED, cancel_requested=False)
 
@@ -85,10 +87,10 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("state"))
     def status(self, run: Run) -> SafeString:
-        why = outcome(run) if run.reason else ""
+        reason = why(run)
         if run.covers > 1:
-            why = _("%(why)s (%(size)d occurrences)") % {"why": why, "size": run.covers}
-        return format_html("{} {}", run_badge(run), why)
+            reason = _("%(why)s (%(size)d occurrences)") % {"why": reason, "size": run.covers}
+        return format_html("{} {}", run_badge(run), reason)
 
     @admin.display(description=gettext_lazy("duration"))
     def took(self, run: Run) -> str:
@@ -105,15 +107,21 @@ class RunAdmin(ReadOnlyAdmin):
         require(request.method != "POST")
         run, links = self.get_viewable_object(request, object_id), self.get_links(request)
         attempts, used = history.attempts(run), explain.used_runs(run)
-        later = attempts[-1] if attempts and attempts[-1].pk != run.pk else None
+        # A later attempt at a skipped stretch is for its first occurrence only.
+        later = attempts[-1] if attempts and attempts[-1].pk != run.pk and run.covers == 1 else None
+        made_up = history.made_up(run)
+        is_blocked, root_cause = (False, None) if later else explain.obstacle(run)
         return self.render(
             request,
             "run",
             title=str(run),
             run=run,
             sentence=explain.explain(run, links),
-            root_cause=explain.root_cause(run),
-            output=without_colour(run.output),
+            root_cause=root_cause,
+            is_blocked=is_blocked,
+            upstream_url=self.upstream_url(request, run),
+            made_up=made_up,
+            output=as_on_a_terminal(run.output),
             traceback=explain.split_error(run)[1],
             result=result_text(run.stored_result, indent=2),
             waited=run.started_at and run.started_at - (run.due_at or run.scheduled_for),
@@ -126,12 +134,15 @@ class RunAdmin(ReadOnlyAdmin):
             graph=charts.occurrence_graph(run, links),
             has_dependents=run.task.dependents.exists(),
             can_cancel=self.has_cancel_permission(request) and not (run.has_ended or run.cancel_requested),
-            can_retry=self.has_run_permission(request) and run.has_ended and not later,
+            can_retry=self.has_run_permission(request)
+            and run.has_ended
+            and not later
+            and made_up < run.covers,
         )
 
     def is_masked(self, request: HttpRequest, run: Run) -> bool:
         """Secrets are for those who may edit the run's task."""
-        return not self.admin_site.get_model_admin(Task).has_change_permission(request, run.task)
+        return not self.has_permission_on(request, Task, "change", run.task)
 
     def describe_arguments(self, request: HttpRequest, run: Run) -> str:
         """What the job was, or will be, called with."""
@@ -139,6 +150,11 @@ class RunAdmin(ReadOnlyAdmin):
         return arguments.describe(
             run.task.action, args, run.kwargs or {}, masked=self.is_masked(request, run)
         )
+
+    def describe_item(self, request: HttpRequest, run: Run) -> str:
+        if run.part is None:
+            return ""
+        return arguments.describe(run.task.action, [run.item], {}, masked=self.is_masked(request, run))
 
     def get_fan_out_context(self, request: HttpRequest, run: Run) -> dict[str, Any]:
         if run.part is not None:
@@ -164,7 +180,13 @@ class RunAdmin(ReadOnlyAdmin):
         if request.method != "POST" and not (run.has_ended or run.cancel_requested):
             notes = [_("Its job is running, and will be stopped.")] if run.state == State.RUNNING else []
             title, button = _("Cancel this run?"), _("Yes, cancel it")
-            return self.confirm(request, [run], title=title, button=button, notes=notes, danger=True)
+            if run.parts:
+                notes = [
+                    _("%d of its parts have not ended, and are cancelled too.")
+                    % run.part_runs().unfinished().count()
+                ]
+            about = {"run": run, "item": self.describe_item(request, run), "notes": notes}
+            return self.confirm(request, [run], "cancel", title=title, button=button, danger=True, **about)
         if request.method != "POST" or not self.cancel_runs(request, [run]):
             run.refresh_from_db(fields=["cancelled_by"])
             text = (
@@ -206,25 +228,51 @@ class RunAdmin(ReadOnlyAdmin):
     def retry_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         require(self.has_run_permission(request))
         run = self.get_object_or_404(request, object_id)
-        if (last := history.attempts(run)[-1]).pk != run.pk:
+        if run.covers == 1 and (last := history.attempts(run)[-1]).pk != run.pk:
             text = _("Nothing was retried, because there is already an attempt %(number)d: %(state)s.")
             self.message_warning(request, text % {"number": last.attempt, "state": outcome(last)})
             return self.redirect_to(request, last)
-        cause = explain.root_cause(run)
-        # The buttons on a failed run's page act at once. Anything more surprising shows its plan first.
-        if "quick" in request.POST and not cause and run.state != State.COMPLETED:
-            options = {"downstream": request.POST["quick"] == "downstream"}
-        else:
-            initial = {"rerun": "on"} if run.state == State.COMPLETED else {"downstream": "on"}
-            form = RetryForm(run, request.POST if request.POST.keys() & {"count", "counted"} else initial)
-            if not form.is_confirmed():
-                return self.render(request, "retry", title=_("Retry"), run=run, root_cause=cause, form=form)
-            options = form.cleaned_data
         try:
-            return self.redirect_to(request, self.retry_run(request, run, **options))
+            if "quick" in request.POST:
+                return self.retry_at_once(request, run, downstream=request.POST["quick"] == "downstream")
+            return self.retry_as_planned(request, run)
         except ValidationError as error:
             self.message_error(request, *error.messages)
             return self.redirect_to(request, run)
+
+    def retry_at_once(self, request: HttpRequest, run: Run, *, downstream: bool) -> HttpResponse:
+        """For the buttons on a failed run's page. Anything that could surprise shows its plan first."""
+        if run.state == State.COMPLETED or run.reason == Reason.CANCELLED or run.covers > 1:
+            return HttpResponseRedirect(request.get_full_path())
+        wanted = self.get_object_or_404(request, request.POST.get("for_run", str(run.pk)))
+        plan = api.plan_retry(run, downstream)
+        if plan.blocked_by or Occurrence.of(wanted) not in map(Occurrence.of, plan):
+            self.message_warning(request, _("That alone would not be enough, so nothing was retried yet."))
+            return HttpResponseRedirect(self.upstream_url(request, wanted))
+        return self.redirect_to(request, self.retry_run(request, run, downstream=downstream))
+
+    def retry_as_planned(self, request: HttpRequest, run: Run) -> HttpResponse:
+        initial = {"rerun": "on"} if run.state == State.COMPLETED else {"downstream": "on"}
+        form = RetryForm(run, request.POST or (request.GET if "count" in request.GET else initial))
+        if request.method != "POST":
+            title = _("Backfill %d occurrences?") % run.covers if run.covers > 1 else _("Run this again?")
+            item = self.describe_item(request, run)
+            form.is_valid()
+            return self.render(request, "retry", title=title, run=run, item=item, form=form)
+        if not form.is_confirmed():
+            return self.redirect_to_plan(request, form)
+        if run.covers == 1:
+            return self.redirect_to(request, self.retry_run(request, run, **form.cleaned_data))
+        size = len(form.backfill(by=request.user.get_username()))
+        text = ngettext("Backfilled %d run.", "Backfilled %d runs.", size) % size
+        self.log_action(request, [run], text)
+        self.message_success(request, text)
+        return self.redirect_to(request, run)
+
+    def upstream_url(self, request: HttpRequest, run: Run) -> str:
+        """The question about retrying this run together with the inputs that it lacks."""
+        url = self.get_links(request).url(Run, "retry", run.pk)
+        return f"{url}{'&' if '?' in url else '?'}upstream=on&downstream=on&count="
 
     def retry_run(self, request: HttpRequest, run: Run, **options: bool) -> Run:
         """Makes the next attempt, and returns it. The options are those of `api.retry`."""

@@ -26,6 +26,10 @@ class NodeAdmin(ReadOnlyAdmin):
             self.route("release/", "release", self.release_view),
         ]
 
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """The page has the button for the hold. Without `view_node` it has nothing else."""
+        return super().has_view_permission(request, obj) or self.has_hold_permission(request)
+
     def hold_view(self, request: HttpRequest) -> HttpResponse:
         require(self.has_hold_permission(request))
         form = HoldForm(request.POST or None)
@@ -67,14 +71,16 @@ class NodeAdmin(ReadOnlyAdmin):
         require(self.has_view_permission(request))
         everyone: Any = self.get_queryset(request)
         nodes = everyone.with_status().order_by("-leads", "remote", "-started_at")[: self.list_per_page]
-        rows = [(node, *self.get_role(node)) for node in nodes]
+        sees_nodes = super().has_view_permission(request)
         links = self.get_links(request)
         return self.render(
             request,
             "schedulers",
             title=_("Schedulers"),
-            rows=rows,
-            health=health.check(),
+            rows=sees_nodes and [(node, *self.get_role(node)) for node in nodes],
+            health=sees_nodes and health.check(),
+            hold=Hold.objects.first(),
+            can_hold=self.has_hold_permission(request),
             running_url=links.list_url(Run, state__exact="running"),
             pending_url=links.list_url(Run, state__exact="pending"),
         )

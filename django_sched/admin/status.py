@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import Case, Exists, F, OrderBy, Q, QuerySet, When
+from django.db.models import Case, F, OuterRef, Q, QuerySet, Subquery, When
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
@@ -20,10 +20,11 @@ from django_sched.models.calendar import with_old_calendar
 from django_sched.models.cursor import forecast
 from django_sched.models.database import batched, utcnow
 from django_sched.models.task import TIMING_FIELDS
-from django_sched.rules import timing
+from django_sched.rules import policies, timing
 from django_sched.rules.states import State
 from django_sched.templatetags.display import (
     Links,
+    badge,
     brief,
     kind_of,
     moment,
@@ -62,6 +63,9 @@ class TaskStatus:
     problem: str
     set_aside: SetAside | None
     on_hold: bool
+    is_overdue: bool
+    waits_until: datetime | None
+    """When the first of its stored runs that wait for their time may start."""
     latest: Run | None
     """The latest run that was not skipped."""
     last_ended: Run | None
@@ -77,11 +81,24 @@ class TaskStatus:
             return "paused", _("Paused")
         if self.problem:
             return "broken", _("Broken")
-        if health.is_overdue(self.position):
-            return ("paused", _("On hold")) if self.on_hold else ("overdue", _("Overdue"))
+        if self.is_overdue:
+            return "overdue", _("Overdue")
+        if self.on_hold and health.is_overdue(self.position):
+            return "paused", _("On hold")
         if self.latest:
             return kind_of(self.latest), state_label(self.latest)
         return "idle", _("Not run yet")
+
+    @property
+    def badges(self) -> SafeString:
+        """A task can be overdue besides being broken or busy."""
+        if self.is_overdue and self.badge[0] != "overdue":
+            return format_html("{} {}", badge(*self.badge), badge("overdue", _("Overdue")))
+        return badge(*self.badge)
+
+    @property
+    def next_at(self) -> datetime | None:
+        return _next_start(self.task.pk, self.task.jitter, self.position.fires_at, self.waits_until)
 
     @property
     def cause(self) -> str:
@@ -109,7 +126,7 @@ class TaskStatus:
         return self.position.timing.timezone if self.has_clock and self.kind != "every" else ""
 
     def next_run(self) -> SafeString:
-        if at := self.position.fires_at:
+        if at := self.next_at:
             return two_lines(moment(at, relative(at)), moment(at, brief(at)))
         return format_html('<span class="quiet">{}</span>', self._why_no_next_run())
 
@@ -144,6 +161,8 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
     problems = {path: action_problem(path) for path in {task.action for task in tasks}}
     on_hold = any(map(health.is_overdue, positions.values())) and Hold.objects.exists()
     set_aside = SetAside.objects.in_bulk(positions.keys())
+    late = set(health.overdue().filter(task__in=positions).values_list("task", flat=True))
+    waiting = _waiting_until(Task.objects.filter(pk__in=positions))
     return {
         task.pk: TaskStatus(
             task,
@@ -151,10 +170,31 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
             _unreadable(task) or positions[task.pk].problem or problems[task.action],
             set_aside.get(task.pk),
             on_hold,
+            task.pk in late,
+            waiting.get(task.pk),
             *map(runs.get, ids.get(task.pk, (0, 0))),
         )
         for task in tasks
     }
+
+
+def _waiting_until(tasks: QuerySet[Task]) -> dict[int, datetime]:
+    """For each task that has any, the first time of a one-off run, a retry, a snooze or a jittered run."""
+    now, pending = utcnow(), Run.objects.filter(task=OuterRef("pk"), state=State.PENDING)
+    firsts = (
+        Subquery(pending.filter(**{f"{column}__gt": now}).order_by(column).values(column)[:1])
+        for column in ("scheduled_for", "due_at")
+    )
+    rows = tasks.filter(enabled=True).order_by().values_list("pk", *firsts)
+    return {pk: min(filter(None, times)) for pk, *times in rows if any(times)}
+
+
+def _next_start(
+    task_id: int, jitter: timedelta | None, fires_at: datetime | None, waits_until: datetime | None
+) -> datetime | None:
+    return min(
+        filter(None, [fires_at and policies.due_at(task_id, jitter, fires_at), waits_until]), default=None
+    )
 
 
 def cursor_is_current(tasks: QuerySet[Task]) -> Q:
@@ -175,10 +215,11 @@ def ids_by_next_run(tasks: QuerySet[Task], *, descending: bool) -> Any:
     """The ids of the tasks, in order of their next run. Those that have none come last either way."""
     stored = Case(When(enabled=True, cursor__done=False, then="cursor__next_at"))
     edited = {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True))}
-    if not edited:
-        order = OrderBy(stored, descending=descending, nulls_last=True)
-        return tasks.order_by(order, "name").values_list("pk", flat=True)
-    times = dict(tasks.order_by("name").values_list("pk", stored)) | edited
+    waiting = _waiting_until(tasks)
+    times = {
+        pk: _next_start(pk, jitter, edited.get(pk, at), waiting.get(pk))
+        for pk, jitter, at in tasks.order_by("name").values_list("pk", "jitter", stored)
+    }
     timed = sorted((pk for pk in times if times[pk]), key=lambda pk: times[pk] or 0, reverse=descending)
     return timed + [pk for pk in times if not times[pk]]
 
@@ -197,12 +238,7 @@ def finished(task_ids: Collection[int]) -> list[Task]:
 
 
 def overdue(tasks: QuerySet[Task]) -> QuerySet[Task]:
-    """Unlike `health.overdue`, this also goes by the edits that no scheduler has applied."""
-    tasks = tasks.filter(~Exists(Hold.objects.all()), enabled=True)
-    edited = [pk for pk, position in edited_positions(tasks) if health.is_overdue(position)]
-    return tasks.filter(
-        cursor_is_current(tasks) & Q(pk__in=health.overdue().values("task")) | Q(pk__in=edited)
-    )
+    return tasks.filter(pk__in=health.overdue().values("task"))
 
 
 def broken(tasks: QuerySet[Task]) -> QuerySet[Task]:

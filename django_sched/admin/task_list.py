@@ -19,9 +19,10 @@ from django_sched import health
 from django_sched.admin import history, status
 from django_sched.admin.declared import declared
 from django_sched.admin.fields import FormFilter, SuggestingInput, options
-from django_sched.models import Tag, Task
+from django_sched.models import Calendar, Tag, Task
 from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
+from django_sched.models.tags import TagsFormField, clean_tags
 from django_sched.rules.states import State
 from django_sched.templatetags.display import relative
 
@@ -30,6 +31,8 @@ GROUPS = 100
 SUGGESTED_TAGS = 200
 LONG_WAIT = timedelta(seconds=10)
 NEXT_RUN = "cursor__next_at"
+NEED_ATTENTION = {"failing": "failed", "overdue": "overdue", "broken": "broken", "set_aside": "broken"}
+"""Choices of the status filter, each with its kind of badge."""
 
 
 class StatusFilter(admin.SimpleListFilter):
@@ -62,10 +65,30 @@ class GroupFilter(admin.SimpleListFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         groups = model_admin.get_queryset(request).exclude(group="").values_list("group", flat=True)
-        return [(group, group) for group in groups.order_by("group").distinct()[:GROUPS]]
+        found = list(groups.order_by("group").distinct()[: GROUPS + 1])
+        self.is_cut = len(found) > GROUPS
+        return [(group, group) for group in found[:GROUPS]]
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        yield from super().choices(changelist)
+        if self.is_cut:
+            yield {"display": _("There are more groups. Search for one."), "query_string": "#searchbar"}
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Task]) -> QuerySet[Task]:
         return queryset.filter(group=value.replace("\0", "")) if (value := self.value()) else queryset
+
+
+class CalendarFilter(admin.SimpleListFilter):
+    title = _("calendar")
+    parameter_name = "calendar"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(str(pk), name) for pk, name in Calendar.objects.order_by("name").values_list("pk", "name")]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Task]) -> QuerySet[Task]:
+        if (value := self.value()) is None:
+            return queryset
+        return queryset.filter(calendar=int(value)) if value in dict(self.lookup_choices) else queryset.none()
 
 
 def _tags() -> str:
@@ -93,6 +116,21 @@ class TagFilter(FormFilter):
 
     def has_output(self) -> bool:
         return bool(self.typed) or Tag.objects.exists()
+
+
+class RetagForm(forms.Form):
+    add = TagsFormField(label=_("Add"), required=False, help_text=_("Tags, with commas between them."))
+    remove = TagsFormField(label=_("Remove"), required=False)
+
+    def apply(self, task: Task) -> bool:
+        """Returns whether that changed the task."""
+        tags = clean_tags(
+            {*clean_tags(task.tags), *self.cleaned_data["add"]} - {*self.cleaned_data["remove"]}
+        )
+        if changed := tags != task.tags:
+            task.tags = tags
+            task.save(update_fields=["tags"])
+        return bool(changed)
 
 
 class Attention(NamedTuple):
@@ -146,7 +184,7 @@ class TaskChangeList(ChangeList):
 
     def attention(self) -> Iterator[Attention]:
         """What needs a person now, among all tasks."""
-        for name, kind in (("failing", "failed"), ("overdue", "overdue"), ("set_aside", "broken")):
+        for name, kind in NEED_ATTENTION.items():
             label, narrow = StatusFilter.CHOICES[name]
             is_listed = self.params.keys() - {ORDER_VAR} == {"status"} and self.params["status"] == name
             if size := self.result_count if is_listed else narrow(self.root_queryset).count():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin
@@ -32,13 +33,14 @@ from django_sched.admin.editable import EditableAdmin
 from django_sched.admin.forms import TaskForm
 from django_sched.admin.run_forms import BackfillForm, RunNowForm
 from django_sched.admin.status import finished, statuses
-from django_sched.api.reprocessing import run_to_retry
-from django_sched.models import Dependency, Run, Task, validation
-from django_sched.models.database import utcnow, writing
+from django_sched.api.reprocessing import backfill_zone, run_to_retry
+from django_sched.models import Calendar, Dependency, Run, Task, locks, validation
+from django_sched.models.database import UNREADABLE, utcnow, writing
 from django_sched.rules.states import Overlap, State
-from django_sched.templatetags.display import badge, link, listing, two_lines
+from django_sched.templatetags.display import link, listing, two_lines
 
 RECENT_RUNS = 10
+TAGS = 5
 
 
 def _folded(title: Any, *fields: str) -> Any:
@@ -76,11 +78,16 @@ class TaskAdmin(EditableAdmin):
     change_form_template = "django_sched/admin/task_form.html"
     change_list_template = "django_sched/admin/task_list.html"
     list_display = ["title", "status", "in_words", "next_run", "last_result", "recent_runs"]
-    list_filter = [task_list.StatusFilter, task_list.GroupFilter, task_list.TagFilter]
+    list_filter = [
+        task_list.StatusFilter,
+        task_list.GroupFilter,
+        task_list.TagFilter,
+        task_list.CalendarFilter,
+    ]
     search_fields = ["name", "action", "description", "group"]
     search_help_text = gettext_lazy("Name, action or group")
     ordering = ["name"]
-    actions = ["run_now", "pause", "resume", "delete_selected"]
+    actions = ["run_now", "pause", "resume", "tag", "delete_selected"]
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
@@ -107,13 +114,27 @@ class TaskAdmin(EditableAdmin):
         return super().search(request, queryset, text)
 
     def get_list_display(self, request: HttpRequest) -> Any:
-        columns = super().get_list_display(request)
-        return [*columns, "edit"] if self.has_change_permission(request) else columns
+        """An address names the sorted column by its number, so each has the same number for all users."""
+        first = [] if self.get_actions(request) else ["no_checkbox"]
+        last = ["edit"] if self.has_change_permission(request) else []
+        return [*first, *super().get_list_display(request), *last]
+
+    def get_list_display_links(self, request: HttpRequest, list_display: Any) -> Any:
+        return super().get_list_display_links(
+            request, [name for name in list_display if name != "no_checkbox"]
+        )
+
+    @admin.display(description="")
+    def no_checkbox(self, task: Task) -> str:
+        return ""
 
     @admin.display(description=gettext_lazy("task"), ordering="name")
     def title(self, task: Any) -> SafeString:
         tags: list[tuple[Any, Any]] = [(_("Group"), task.group)] if task.group else []
-        tags += [(_("Tag"), tag) for tag in (task.tags if isinstance(task.tags, list) else [])[:5]]
+        own = task.tags if isinstance(task.tags, list) else []
+        tags += [(_("Tag"), tag) for tag in own[:TAGS]]
+        if more := own[TAGS:]:
+            tags.append((", ".join(map(str, more)), _("and %d more") % len(more)))
         if source := task.declared:
             tags.append((source.module, _("retired") if source.retired else _("in code")))
         if source and source.overrides:
@@ -126,7 +147,7 @@ class TaskAdmin(EditableAdmin):
 
     @admin.display(description=gettext_lazy("state"))
     def status(self, task: Any) -> SafeString:
-        return two_lines(badge(*task.status.badge), Truncator(task.status.cause).chars(90))
+        return two_lines(task.status.badges, Truncator(task.status.cause).chars(90))
 
     @admin.display(description=gettext_lazy("schedule"))
     def in_words(self, task: Any) -> SafeString:
@@ -159,7 +180,6 @@ class TaskAdmin(EditableAdmin):
             "run": self.has_run_permission(request),
             "pause": self.has_pause_permission(request),
             "change": self.has_change_permission(request, task),
-            "view_runs": self.admin_site.get_model_admin(Run).has_view_permission(request),
             "backfill": status.kind != "manual"
             and not status.position.problem
             and self.has_run_permission(request),
@@ -171,6 +191,7 @@ class TaskAdmin(EditableAdmin):
             "tab": tab,
             "can": can,
             "status": status,
+            "runs_url": self.get_links(request).list_url(Run, task=task.pk),
             "has_prerequisites": task.dependencies.exists(),
             "declared": declared([task], lambda task: can["change"]).get(task.pk),
         }
@@ -180,7 +201,7 @@ class TaskAdmin(EditableAdmin):
         context = self.get_header_context(request, task, "overview")
         status, plan = context["status"], preview.stored_preview(task)
         # An error's first line can hold what the job worked on, so it is for those who may read runs.
-        if status.latest and context["can"]["view_runs"]:
+        if status.latest and context["runs_url"]:
             for run in task.runs.defer("output", "result").filter(pk=status.latest.pk):
                 context["sentence"] = explain.explain(run, links)
         return self.render(
@@ -201,6 +222,7 @@ class TaskAdmin(EditableAdmin):
             .filter(task=task, state=State.PENDING, scheduled_for__gt=utcnow())
             .order_by("scheduled_for")[:RECENT_RUNS],
             later_url=links.list_url(Run, task=task.pk, show="later"),
+            calendar_url=Calendar in links.viewable and links.url(Calendar, "change", task.calendar_id),
             tag_links=[link(links.list_url(Task, tag=tag), tag) for tag in task.tags or ()],
         )
 
@@ -351,6 +373,23 @@ class TaskAdmin(EditableAdmin):
         self.warn_if_unable_to_run(request, [task.pk for task in resumed])
         return None
 
+    @admin.action(description=gettext_lazy("Tag or untag selected tasks"), permissions=["change"])
+    def tag(self, request: HttpRequest, queryset: QuerySet[Task]) -> HttpResponse | None:
+        tasks = list(queryset.only("name")[: limits.RUN_SELECTED + 1])
+        if len(tasks) > limits.RUN_SELECTED:
+            raise ValidationError(_("At most %d tasks can be tagged at once.") % limits.RUN_SELECTED)
+        require(all(self.has_change_permission(request, task) for task in tasks))
+        form = task_list.RetagForm(request.POST if is_confirmed(request) else None)
+        if not form.is_valid():
+            title = ngettext("Tag %d task?", "Tag %d tasks?", len(tasks)) % len(tasks)
+            return self.confirm(request, tasks, "tag", title=title, button=_("Change the tags"), form=form)
+        locked = locks.for_update(Task.objects.filter(pk__in=[task.pk for task in tasks]).order_by("pk"))
+        size = len(changed := list(filter(form.apply, locked)))
+        self.log_action(request, changed, _("Changed the tags."))
+        text = ngettext("Changed the tags of %d task.", "Changed the tags of %d tasks.", size)
+        self.message_success(request, text % size)
+        return None
+
     def warn_if_unable_to_run(self, request: HttpRequest, task_ids: Collection[int]) -> None:
         """For tasks that have just been enabled or edited."""
         self.warn_of(
@@ -417,14 +456,12 @@ class TaskAdmin(EditableAdmin):
             self.log_action(request, [task], text)
             self.message_success(request, text)
             return self.redirect_to(request, task)
-        header = self.get_header_context(request, task, "backfill")
-        return self.render(
-            request,
-            "backfill",
-            **header,
-            form=form,
-            zone=task.timing.parse().zone if header["can"]["backfill"] else None,
-        )
+        if request.method == "POST":
+            return self.redirect_to_plan(request, form)
+        header, zone = self.get_header_context(request, task, "backfill"), None
+        with suppress(ValidationError, *UNREADABLE):  # the form says why it cannot be backfilled
+            zone = backfill_zone(task)
+        return self.render(request, "backfill", **header, form=form, zone=zone)
 
     # Editing
 
@@ -469,6 +506,10 @@ class TaskAdmin(EditableAdmin):
             context["preview"] = preview.stored_preview(task)
         return super().render_change_form(request, context, *args, **kwargs)
 
+    def save_model(self, request: HttpRequest, obj: Task, form: Any, change: bool) -> None:
+        with self.reporting_moves(request, Task.objects.filter(pk=obj.pk or 0)):
+            super().save_model(request, obj, form, change)
+
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
         task = form.instance
@@ -503,6 +544,8 @@ class TaskAdmin(EditableAdmin):
         tasks = (
             self.get_confirmed_rows(request) if "shown" in request.POST else Task.objects.filter(pk=task.pk)
         )
+        if tasks.count() > 1:  # with its dependents
+            return self.delete_selected(request, tasks) or self.redirect_to_list(request)
         if question := self.delete_tasks(request, tasks):
             return question
         return self.response_delete(request, task.name, task.pk)

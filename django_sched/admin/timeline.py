@@ -1,5 +1,6 @@
 """Recent runs and coming fire times on one axis, under a count of all that is due at each time."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,7 +36,7 @@ MARKS = 60
 """On either side of now, in one row."""
 SLOTS = 120
 COUNTED_RUNS, COUNTED_TIMES = 50_000, 5_000
-"""Before now. A chart that would need more shows where it stops."""
+"""On either side of now. A chart that would need more shows where it stops."""
 LISTED = 50
 HEIGHT = 64
 MOST_TIMES = 20_000
@@ -44,6 +45,8 @@ MOST_JOINED = 1_500
 COLUMNS = ("schedule", "timezone", "once", "starts_at", "ends_at", "closed_days", "next_at")
 
 Times = Sequence[datetime]
+Counts = list[tuple[datetime, int]]
+"""How many runs are due at each time."""
 
 
 class Window(NamedTuple):
@@ -88,35 +91,39 @@ class Window(NamedTuple):
 
 
 def context(tasks: QuerySet[Task], query: QueryDict, links: Links) -> dict[str, Any]:
-    """What the template draws. `query` has the range in `hours`, a chosen bar in `at` and a page in `p`."""
+    """What the template draws. `query` has the range in `hours`, and a chosen bar in `at`.
+
+    Its `p` is a page of the tasks, and `runs` is a page of the chosen bar's runs.
+    """
     hours = next((each for each in HOURS if str(each) == query.get("hours")), HOURS[0])
     window = Window.around(utcnow(), hours)
     tasks = tasks.order_by()
     names = dict(tasks.values_list("pk", "name"))
     future = upcoming(window.now, window.end)
     coming = {pk: times for pk, times in future.times.items() if times and pk in names}
-    runs: Any = Run.objects.filter(scheduled_for__range=(window.start, window.now))
-    runs = runs.alias(due=Coalesce("due_at", "scheduled_for"))
+    runs: Any = Run.objects.alias(due=Coalesce("due_at", "scheduled_for"))
+    if len(names) != Task.objects.count():
+        runs = runs.filter(task__in=tasks.values("pk"))
+    past, past_from = _count(runs.filter(scheduled_for__range=(window.start, window.now)), "-scheduled_for")
+    waiting = runs.filter(state=State.PENDING, scheduled_for__range=(window.now + INSTANT, window.end))
+    one_offs, one_offs_until = _count(waiting, "scheduled_for")
     # Against a longer step than a minute, the number of workers says little.
     leader = Node.objects.leader() if hours == 1 else None
-    counted = runs if len(names) == Task.objects.count() else runs.filter(task__in=tasks.values("pk"))
-    load = _load(counted, coming, window, leader.workers if leader else 0)
-    chosen = next((bar for bar in load["bars"] if bar["key"] == query.get("at")), None)
-    listed = coming.keys()
-    if chosen:
-        start, end = chosen["start"], chosen["start"] + window.step
-        runs = runs.filter(due__gte=start, due__lt=end)
-        listed = {pk: times for pk, times in coming.items() if any(start <= at < end for at in times)}.keys()
-        chosen["runs"] = (
-            history.named()
-            .filter(pk__in=runs.values("pk"), task__in=tasks.values("pk"))
-            .order_by("task__name")[:LISTED]
-        )
-        chosen["runs_url"] = links.list_url(Run, since=start.isoformat(), until=(end - INSTANT).isoformat())
-    with_runs = Task.objects.filter(Exists(runs.filter(task=OuterRef("pk")))).values_list("pk", flat=True)
-    ran = {pk for ids in batched(names.keys() - listed) for pk in with_runs.filter(pk__in=ids)}
-    order = sorted(ran | listed, key=lambda pk: (coming[pk][0] if pk in coming else window.end, names[pk]))
+    load = _load(past + one_offs, coming, window, leader.workers if leader else 0)
+    load["uncounted"] = past_from and window.band(window.start, past_from)
+    bars = load["bars"]
+    if chosen := next((bar for bar in bars if bar["key"] == query.get("at")), None):
+        counted = runs.filter(scheduled_for__range=(past_from or window.start, one_offs_until or window.end))
+        order = _choose(chosen, counted, coming, window, query.get("runs"))
+        order.sort(key=lambda pk: (-chosen["sizes"][pk], names.get(pk, "")))
+        order = [pk for pk in order if pk in names]
+    else:
+        in_window = Run.objects.filter(task=OuterRef("pk"), scheduled_for__range=(window.start, window.end))
+        with_runs = Task.objects.filter(Exists(in_window)).values_list("pk", flat=True)
+        ran = {pk for ids in batched(names.keys() - coming.keys()) for pk in with_runs.filter(pk__in=ids)}
+        order = sorted(ran | coming.keys(), key=lambda pk: (coming.get(pk, [window.end])[0], names[pk]))
     page = Paginator(order, ROWS).get_page(query.get("p"))
+    middle = chosen["start"] if chosen else window.now
     recent = history.recent(list(page), MARKS + 1, since=window.start)
     return {
         "hours": hours,
@@ -130,14 +137,42 @@ def context(tasks: QuerySet[Task], query: QueryDict, links: Links) -> dict[str, 
             {
                 "name": names[pk],
                 "url": links.task_url(pk),
-                **_row(recent[pk], coming.get(pk, ()), window, links),
+                **_row(
+                    recent[pk],
+                    sorted([*coming.get(pk, ()), *_times_of(waiting, pk, one_offs)]),
+                    window,
+                    links,
+                ),
             }
             for pk in page
         ],
         "load": load,
-        "complete": future.complete,
+        "complete": future.complete and not one_offs_until,
+        "previous_bar": next((bar for bar in reversed(bars) if bar["start"] < middle), None),
+        "next_bar": next((bar for bar in bars if bar["start"] > middle), None),
         "chosen": chosen,
     }
+
+
+def _times_of(waiting: QuerySet[Run], task_id: int, counted: Counts) -> list[datetime]:
+    """As many times of the task's coming one-off runs as a row draws, and the last of them."""
+    times = waiting.filter(task=task_id).order_by("scheduled_for").values_list("scheduled_for", flat=True)
+    first = list(times[: MARKS + 1]) if counted else []
+    return [*first, *times.reverse()[:1]] if len(first) > MARKS else first
+
+
+def _choose(bar: dict[str, Any], runs: Any, coming: dict[int, Times], window: Window, page: Any) -> list[int]:
+    """Gives the bar a page of the runs that it counted, and its size by task. Returns those tasks."""
+    start, end = bar["start"], bar["start"] + window.step
+    runs = runs.filter(due__gte=start, due__lt=end, scheduled_for__lt=end)
+    runs = runs.filter(Q(scheduled_for__lte=window.now) | Q(state=State.PENDING))
+    sizes = Counter(dict(runs.order_by().values_list("task").annotate(size=Count("*"))))
+    ids = Paginator(runs.order_by("scheduled_for", "pk").values_list("pk", flat=True), LISTED).get_page(page)
+    bar["runs"] = list(history.named().filter(pk__in=list(ids)).order_by("scheduled_for", "pk"))
+    bar["next_runs"] = ids.has_next() and ids.next_page_number()
+    expected = {pk: bisect_left(times, end) - bisect_left(times, start) for pk, times in coming.items()}
+    bar["sizes"] = sizes + Counter(expected)
+    return list(bar["sizes"])
 
 
 def _row(runs: list[Run], times: Times, window: Window, links: Links) -> dict[str, Any]:
@@ -175,17 +210,23 @@ def _mark(run: Run, window: Window, links: Links) -> SafeString:
     )
 
 
-def _load(runs: QuerySet[Run], coming: dict[int, Times], window: Window, workers: int) -> dict[str, Any]:
-    """The bars that count all that is due in each step of the window."""
-    cutoff = list(runs.order_by("-scheduled_for").values_list("scheduled_for", flat=True)[COUNTED_RUNS:][:1])
-    if cutoff:
-        runs = runs.filter(scheduled_for__gte=cutoff[0])
+def _count(runs: QuerySet[Run], nearest_first: str) -> tuple[Counts, datetime | None]:
+    """Counts the runs that are nearest to now. If that is not all of them, also says where it stopped."""
+    is_past = nearest_first.startswith("-")
+    stops = list(runs.order_by(nearest_first).values_list("scheduled_for", flat=True)[COUNTED_RUNS:][:1])
+    if stops:
+        runs = runs.filter(**{"scheduled_for__gte" if is_past else "scheduled_for__lte": stops[0]})
     by_time = runs.annotate(at=F("due")).values_list("at").annotate(size=Count("*"))
-    past = list(by_time.order_by("-at")[:COUNTED_TIMES])
-    cutoff += [at for at, _size in past[COUNTED_TIMES - 1 :]]
+    counts = list(by_time.order_by("-at" if is_past else "at")[:COUNTED_TIMES])
+    stops += [at for at, _size in counts[COUNTED_TIMES - 1 :]]
+    return counts, (max if is_past else min)(stops, default=None)
+
+
+def _load(stored: Counts, coming: dict[int, Times], window: Window, workers: int) -> dict[str, Any]:
+    """The bars that count all that is due in each step of the window."""
     sharers, lists = Counter(map(id, coming.values())), {id(times): times for times in coming.values()}
     counts = Counter[int]()
-    for at, size in past + [(at, sharers[key]) for key, times in lists.items() for at in times]:
+    for at, size in stored + [(at, sharers[key]) for key, times in lists.items() for at in times]:
         if window.start <= at < window.end:
             counts[(at - window.start) // window.step] += size
     peak = max(counts.values(), default=0)
@@ -211,7 +252,6 @@ def _load(runs: QuerySet[Run], coming: dict[int, Times], window: Window, workers
         "busiest": max(bars, key=lambda bar: (bar["size"], bar["is_future"]), default=None),
         "workers": workers,
         "workers_y": HEIGHT + 8 - round(workers / top * HEIGHT) if 0 < workers <= top else None,
-        "uncounted": window.band(window.start, max(cutoff)) if cutoff else None,
     }
 
 
@@ -234,13 +274,13 @@ def upcoming(now: datetime, end: datetime) -> Upcoming:
             own = list(islice(takewhile(lambda at: at < end, status.coming(position, now)), most))
             times |= dict.fromkeys(ids, own)
             spare -= len(own) + 1
-    _add_followers(times, enabled, now, end)
+    complete = _add_followers(times, enabled, now, end)
     for pk, jitter in enabled.exclude(jitter=None).values_list("pk", "jitter"):
         if pk in times:
             own = list(times[pk][: max(spare, 1)])
             spare -= len(own)
             times[pk] = sorted(due for at in own if (due := policies.due_at(pk, jitter, at)) < end)
-    return Upcoming(times, spare > 0)
+    return Upcoming(times, complete and spare > 0)
 
 
 def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list[int]]:
@@ -258,8 +298,11 @@ def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list
     return found
 
 
-def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: datetime, end: datetime) -> None:
-    """An `@after` task with one prerequisite has that one's times. The engine is asked about the others."""
+def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: datetime, end: datetime) -> bool:
+    """An `@after` task with one prerequisite has that one's times. The engine is asked about the others.
+
+    Returns whether each got all its times.
+    """
     following, edges = followers(enabled), all_edges()
     needs = graph.of(edge[:2] for edge in edges if edge.task_id in following)
     limited = enabled.filter(Q(once=True) | Q(starts_at__isnull=False) | Q(ends_at__isnull=False))
@@ -276,3 +319,4 @@ def _add_followers(times: dict[int, Times], enabled: QuerySet[Task], now: dateti
             times[pk] = between(engine.timeline(pk), left[pk])
         elif pk in needs:
             times[pk] = times.get(needs[pk][0], ())
+    return all(len(times.get(pk, ())) < MOST_JOINED for pk in special)

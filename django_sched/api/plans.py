@@ -1,7 +1,7 @@
 """What a retry or a backfill is going to do. The scheduler's own functions say which runs pair."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
 from functools import cache
 from itertools import groupby
@@ -18,9 +18,9 @@ from django_sched.db.dependencies import DependencyResolver
 from django_sched.models import PrunedPeriod, Run, dependency
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow
-from django_sched.rules import graph, prerequisites
+from django_sched.rules import fan_out, graph, prerequisites
 from django_sched.rules.pairing import Input
-from django_sched.rules.rows import Ending, RunRow, RunSummary, TaskRow
+from django_sched.rules.rows import Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import (
     CAUSED_BY_PREREQUISITE,
     NEVER_RAN,
@@ -32,10 +32,13 @@ from django_sched.rules.states import (
     WaitingFor,
 )
 from django_sched.rules.timing import INSTANT
+from django_sched.vendors.base import to_json
 
 LEFT_OUT_ON_PURPOSE = (Reason.PREREQUISITE_SKIPPED, Reason.NOTHING_FAILED)
 INPUTS_ARE_OPEN = (WaitingFor.PREREQUISITE, WaitingFor.TIME, WaitingFor.TURN)
 """A run that waits for one of these has yet to choose its inputs."""
+COUNTED_STEPS = 100
+"""Counting the parts of a step takes a few queries."""
 KEPT_FIELDS = ("trigger", "is_manual", "interval_start", "ignore_prerequisites", "own_kwargs")
 """What a new attempt takes from the last."""
 
@@ -66,6 +69,14 @@ class Unknown(NamedTuple):
     scheduled_for: datetime
 
 
+class Jobs(NamedTuple):
+    """How many jobs a plan calls, retries aside."""
+
+    known: int = 0
+    open_steps: int = 0
+    """The steps of fan-outs whose parts are not among those, as when their list is still to come."""
+
+
 class Plan(list[Run]):
     """The runs of a retry or a backfill, with what stands in their way."""
 
@@ -74,10 +85,15 @@ class Plan(list[Run]):
         self.pruned: list[Unknown] = []
         self.paused: list[str] = []
         """The names of the tasks that are left out because they are paused."""
+        self.cancelled: list[str] = []
+        """The names of the dependents whose runs are left out because they were cancelled."""
+        self.blocked_by: list[int | None] = []
+        """For each run that is made although it lacks an input, the id of the run that is in its way."""
+        self.count_jobs: Callable[[], Jobs] = Jobs
 
     @property
     def warnings(self) -> list[str]:
-        """A sentence for each task that lacks an input or history, and one for the paused tasks."""
+        """A sentence for each task that lacks an input or history, and for the others that are left out."""
         sentences = []
         in_order = sorted(self.lacking, key=lambda lack: (lack.task, lack.left_out, lack.scheduled_for))
         for (task, left_out), group in groupby(in_order, lambda lack: (lack.task, lack.left_out)):
@@ -107,6 +123,9 @@ class Plan(list[Run]):
         if self.paused:
             names = Truncator(", ".join(self.paused)).chars(500)
             sentences.append(_("Paused, and so left out: %s.") % names)
+        if self.cancelled:
+            names = Truncator(", ".join(self.cancelled)).chars(500)
+            sentences.append(_("Cancelled, and so left out: %s.") % names)
         return sentences
 
 
@@ -130,7 +149,9 @@ class PlanBuilder:
         """By task and time, where the interval of a new run would start."""
         self._next_after = cache(self._read_next_after)
         self._lacking: list[Lack] = []
+        self._blocked_by: list[int | None] = []
         self._paused: set[str] = set()
+        self._cancelled: set[str] = set()
         self._pruned: dict[int, PrunedPeriod] = {}
         self._unknown: set[Unknown] = set()
 
@@ -152,13 +173,13 @@ class PlanBuilder:
         self._reached[last.task_id].add(occurrence)
         run = self._add(occurrence, rerun=self.rerun)
         if last.part is None:
-            self._check_inputs([occurrence], rerun=False)
+            self._check_inputs([occurrence], rerun=self.rerun)
         return run
 
     def add_downstream(self, task_id: int) -> None:
         """Add the runs of this task's dependents, however far, that belong with its runs."""
         edges, planned = dependency.downstream([task_id]), {task_id}
-        if self.is_backfill and self.upstream and self.rerun:
+        if self.upstream and self.rerun:
             # The other paths from the repeated inputs to those dependents, or they would mix new with old.
             wanted = {pk for edge in dependency.upstream({edge[0] for edge in edges}) for pk in edge}
             for occurrence in self._runs:
@@ -173,8 +194,30 @@ class PlanBuilder:
         plan = Plan()
         plan += sorted(self._runs.values(), key=lambda run: run.scheduled_for)
         plan.lacking, plan.paused = self._lacking, sorted(self._paused)
-        plan.pruned = sorted(self._unknown)
+        plan.pruned, plan.cancelled = sorted(self._unknown), sorted(self._cancelled)
+        plan.blocked_by, plan.count_jobs = self._blocked_by, self._count_jobs
         return plan
+
+    def _count_jobs(self) -> Jobs:
+        """The step of a fan-out calls no job, but makes a part for each item that needs one."""
+        runs = {each: run for each, run in self._runs.items() if run.parts is None}
+        steps = [
+            each for each, run in runs.items() if self.graph.tasks[each.task_id].source and run.part is None
+        ]
+        parts = [count for step in steps[:COUNTED_STEPS] if (count := self._count_parts(step)) is not None]
+        return Jobs(len(runs) - len(steps) + sum(parts), len(steps) - len(parts))
+
+    def _count_parts(self, step: Occurrence) -> int | None:
+        row, store = self._row(step), self.resolver.store.runs
+        if not self._runs[step].ignore_prerequisites:
+            [inputs] = self._inputs([step])
+            source = [each for each in inputs if each.edge.prerequisite_id == row.task.source]
+            if any(self._expected(step, each) != each for each in source):
+                return None
+            row.used = to_json([each.run.id for each in inputs if each.run])
+        row.repeats_parts = self._runs[step].repeats_parts
+        parts = fan_out.begin(row, store.source_of(row), store.of_step(row), self.now)
+        return None if isinstance(parts, Ending) else len(parts)
 
     # Going downstream.
 
@@ -204,7 +247,7 @@ class PlanBuilder:
         if self._may_have_run(occurrence):
             return
         if self.upstream:
-            self._check_inputs(self._add_prerequisites([inputs], rerun=False), rerun=False)
+            self._check_inputs(self._add_prerequisites({occurrence: inputs}, rerun=False), rerun=False)
         if not self._lacks_input(occurrence, inputs, left_out=True):
             self._add(occurrence)
             self._reached[task.id].add(occurrence)
@@ -217,6 +260,8 @@ class PlanBuilder:
             self._lacking.append(Lack(task.name, occurrence.at, why, left_out=True))
         elif task.is_after and not task.timing.enabled and _never_ran(last):
             self._paused.add(task.name)
+        elif last and last.reason == Reason.CANCELLED:
+            self._cancelled.add(task.name)
 
     def _candidates(self, task_ids: list[int]) -> list[Occurrence]:
         """The occurrences of these tasks, stored or not, that are near enough in time to a reached one."""
@@ -256,18 +301,21 @@ class PlanBuilder:
             return False
         if not last or self.rerun or (self.is_backfill and task.is_after) or self._is_handler(task):
             return True
-        return last.reason in (*CAUSED_BY_PREREQUISITE, *LEFT_OUT_ON_PURPOSE)
+        return last.reason in (*CAUSED_BY_PREREQUISITE, *LEFT_OUT_ON_PURPOSE, Reason.CANCELLED)
 
     def _occurrences_for(self, occurrence: Occurrence, each: Input) -> Iterator[Occurrence]:
         """The prerequisite's occurrences on which this input depends."""
         ran = each.run and each.run.reason not in NEVER_RAN
         if each.run and (ran or each.run.scheduled_for == each.at):
-            is_after = self.graph.tasks[occurrence.task_id].is_after
-            key = occurrence.key if is_after and each.run.scheduled_for == occurrence.at else ""
-            yield Occurrence(each.run.task_id, each.run.scheduled_for, key)
+            yield Occurrence(each.run.task_id, each.run.scheduled_for, self._key_for(occurrence, each))
         # One that took its prerequisite's first run goes back to the run for its own time, once there is one.
         if each.at and (not ran or self._is_scheduled(occurrence)):
             yield Occurrence(each.edge.prerequisite_id, each.at)
+
+    def _key_for(self, occurrence: Occurrence, each: Input) -> str:
+        """The key of this input's run. An `@after` run has the key of the one-off run that it follows."""
+        follows = self.graph.tasks[occurrence.task_id].is_after and each.run
+        return occurrence.key if follows and each.at == occurrence.at else ""
 
     def _is_due_again(self, occurrence: Occurrence, repeated: list[Occurrence]) -> bool:
         """Whether a dependent gets a new run, given those of its inputs that do."""
@@ -297,25 +345,25 @@ class PlanBuilder:
     def _check_inputs(self, occurrences: list[Occurrence], *, rerun: bool) -> None:
         """Note which of these new runs lack an input. With `upstream`, first add the prerequisites' runs."""
         while occurrences := [each for each in occurrences if not self._runs[each].ignore_prerequisites]:
-            inputs = self._inputs(occurrences)
+            inputs = dict(zip(occurrences, self._inputs(occurrences), strict=True))
             added = self._add_prerequisites(inputs, rerun=rerun) if self.upstream else []
-            for occurrence, own in zip(occurrences, inputs, strict=True):
+            for occurrence, own in inputs.items():
                 self._lacks_input(occurrence, own, left_out=False)
             occurrences = added
 
-    def _add_prerequisites(self, inputs: Iterable[list[Input]], *, rerun: bool) -> list[Occurrence]:
-        times = defaultdict(set)
-        for each in (each for own in inputs for each in own):
+    def _add_prerequisites(self, inputs: dict[Occurrence, list[Input]], *, rerun: bool) -> list[Occurrence]:
+        wanted = defaultdict[int, set[Occurrence]](set)
+        for dependent, each in ((dependent, each) for dependent, own in inputs.items() for each in own):
             is_there = each.run and not _has_gap(each.run)
             if each.task and each.at and not (is_there and (not rerun or each.task.runs_once)):
-                times[each.task.id].add(each.at)
-        self.resolver.load_prerequisites(times)
+                wanted[each.task.id].add(Occurrence(each.task.id, each.at, self._key_for(dependent, each)))
+        self.resolver.load_prerequisites(wanted)
         added = []
-        for task_id, own in times.items():
+        for task_id, own in wanted.items():
             task = self.graph.tasks[task_id]
-            self._read([task_id], min(own), max(own))
-            self._find_starts(Occurrence(task_id, at) for at in own)
-            for occurrence in (Occurrence(task_id, at) for at in sorted(own)):
+            self._read([task_id], min(own).at, max(own).at)
+            self._find_starts(own)
+            for occurrence in sorted(own):
                 if not self._needs_run(occurrence, rerun=rerun):
                     continue
                 if task.timing.enabled:
@@ -331,6 +379,8 @@ class PlanBuilder:
         verdict = prerequisites.judge(row, [self._expected(occurrence, each) for each in inputs], self.now)
         if isinstance(verdict, Ending) and verdict.state == State.FAILED:
             self._lacking.append(Lack(row.task.name, occurrence.at, verdict.error, left_out))
+            if not left_out and isinstance(verdict.cause, WaitReason):
+                self._blocked_by.append(verdict.cause.cause_run_id)
             return True
         return False
 

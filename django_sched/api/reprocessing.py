@@ -1,7 +1,7 @@
 """Retrying a run by hand, and running a task for past fire times."""
 
 from contextlib import nullcontext
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, tzinfo
 from itertools import islice
 
 from django.core.exceptions import ValidationError
@@ -29,7 +29,8 @@ def retry(
 ) -> Run:
     """Make a new attempt at this run's occurrence and, with `downstream`, at the runs that it held back.
 
-    `rerun` repeats completed runs: this one, and those that used it. `upstream` also makes missing inputs.
+    `rerun` repeats completed runs: this one, and those that used it. `upstream` also makes missing inputs,
+    and with `rerun` repeats the others.
     """
     check_by(by)
     with writing():
@@ -138,15 +139,20 @@ def backfill_times(task: TaskRef, start: date | str, end: date | str) -> list[da
     return _times(DependencyResolver(Store(), utcnow()), get_task(task), start, end)
 
 
-def _times(resolver: DependencyResolver, task: Task, start: date | str, end: date | str) -> list[datetime]:
-    schedule = task.timing.parse()
+def backfill_zone(task: Task, resolver: DependencyResolver | None = None) -> tzinfo:
+    """The zone of a backfill's days. An `@after` task without one takes that of the tasks that it follows."""
+    schedule, resolver = task.timing.parse(), resolver or DependencyResolver(Store(), utcnow())
     resolver.load_prerequisites([task.pk])
     if not (timeline := resolver.graph.timeline(task.pk)):
         text = _("%s follows a task without fire times, so it has none to backfill.")
         raise ValidationError(
             (text if schedule.kind == "after" else _("%s has no fire times to backfill.")) % task.name
         )
-    zone = schedule.zone if task.timezone else timeline.zone
+    return schedule.zone if task.timezone else timeline.zone
+
+
+def _times(resolver: DependencyResolver, task: Task, start: date | str, end: date | str) -> list[datetime]:
+    zone = backfill_zone(task, resolver)
     start, end = moment(start, zone).astimezone(UTC), moment(end, zone, day_at=time.max).astimezone(UTC)
     if end < start:
         raise ValidationError(_("The end is before the start."))

@@ -87,8 +87,8 @@ class Occurrences:
             )
         else:
             error = ngettext(
-                "%d occurrence passed while nothing was scheduling it.",
-                "%d occurrences passed while nothing was scheduling them.",
+                "%d occurrence passed while scheduling was down or on hold.",
+                "%d occurrences passed while scheduling was down or on hold.",
                 skipped.size,
             )
         self.decisions.new.append(run := RunRow(task, skipped.first, skipped=skipped))

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, tzinfo
 from typing import Any
 from urllib.parse import urlencode
 
-from django.urls import reverse
+from django.urls import NoReverseMatch, reverse
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -27,6 +27,7 @@ GLYPHS = {
     State.PENDING.value: "…",
     State.SKIPPED.value: "»",
     "blocked": "↳",
+    "cancelled": "⊘",
     "paused": "‖",
     "broken": "!",
     "overdue": "!",
@@ -100,13 +101,17 @@ STATES, REASONS = dict(State.choices), dict(Reason.choices)
 
 
 def kind_of(run: Run) -> str:
-    """What decides a run's colour: its state, except that a failure caused by another task is "blocked"."""
+    """What decides a run's colour: its state, except that a failure can be "cancelled" or "blocked"."""
+    if run.reason == Reason.CANCELLED:
+        return "cancelled"
     if run.state == State.FAILED and run.reason in CAUSED_BY_PREREQUISITE:
         return "blocked"
     return State.RUNNING if run.state == State.PENDING and run.parts else run.state
 
 
 def state_label(run: Run) -> str:
+    if run.reason == Reason.CANCELLED:
+        return _("Cancelled")
     if run.state == State.PENDING and run.parts:
         return _("Running its parts")
     if run.state == State.PENDING and run.snoozes:
@@ -129,11 +134,16 @@ def outcome(run: Run) -> str:
     return str(REASONS.get(run.reason, run.reason)) or state_label(run)
 
 
+def why(run: Run) -> str:
+    """The reason, if it says more than the badge."""
+    return "" if outcome(run) == state_label(run) else outcome(run)
+
+
 def summary(run: Run) -> str:
     """One line for a tooltip or a screen reader."""
     parts = [exact(run.scheduled_for), state_label(run)]
-    if run.reason:
-        parts.append(outcome(run))
+    if why(run):
+        parts.append(why(run))
     if run.attempt > 1:
         parts.append(_("attempt %d") % run.attempt)
     if run.duration is not None:
@@ -171,7 +181,11 @@ class Links:
 
     def url(self, model: Any, page: str, *args: Any) -> str:
         """It carries the filters of the list that the user came from, as Django's own pages do."""
-        url = reverse(f"admin:django_sched_{model._meta.model_name}_{page}", args=args, current_app=self.site)
+        name = f"admin:django_sched_{model._meta.model_name}_{page}"
+        try:
+            url = reverse(name, args=args, current_app=self.site)
+        except NoReverseMatch:  # the site has unregistered the model
+            return ""
         return f"{url}?{filters}" if (filters := self._filters.get(model)) else url
 
     def list_url(self, model: Any, **query: Any) -> str:

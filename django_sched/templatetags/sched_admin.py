@@ -28,6 +28,7 @@ register.filter(display.exact)
 register.filter(display.moment)
 register.filter(display.relative)
 register.filter(display.outcome)
+register.filter(display.why)
 register.filter(display.badge)
 register.filter(display.href)
 register.filter(display.kind_of)
@@ -73,14 +74,16 @@ def clock() -> str:
     return display.exact(utcnow())
 
 
-@register.simple_tag
-def current_hold() -> Hold | None:
-    return Hold.objects.first()
-
-
-@register.simple_tag
-def scheduler_is_alive() -> bool:
-    return Node.objects.alive().filter(remote=False, stopping=False).exists()
+@register.inclusion_tag("django_sched/admin/parts/banner.html", takes_context=True)
+def banner(context: Any) -> dict[str, Any]:
+    """Why nothing will start. It needs only the request, so Django's own pages can have it too."""
+    hold, request = Hold.objects.first(), context["request"]
+    may_release = hold and request.user.has_perm("django_sched.hold_scheduler")
+    return {
+        "hold": hold,
+        "release_url": may_release and Links(request.current_app, (), {}).url(Node, "release"),
+        "alive": Node.objects.alive().filter(remote=False, stopping=False).exists(),
+    }
 
 
 @register.simple_tag

@@ -12,7 +12,7 @@ from django.utils.functional import Promise
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
 _PUNCTUATION = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
@@ -45,8 +45,13 @@ def trim(text: str) -> str:
 
 
 def without_colour(text: str) -> str:
-    """Without the codes that colour text on a terminal."""
+    """Without the codes that colour text on a terminal, or move its cursor."""
     return _COLOUR.sub("", text)
+
+
+def as_on_a_terminal(text: str) -> str:
+    """Of a line that was drawn again and again, as a progress bar is, only the last drawing."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in without_colour(text).split("\n"))
 
 
 def moment(typed: str | date, zone: tzinfo, day_at: time = time.min) -> datetime:

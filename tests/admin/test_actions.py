@@ -116,7 +116,7 @@ def test_cancel_then_retry_with_downstream(world, admin_client):
     world.settle()
     assert "is being stopped" in words(admin_client.post(url("run_cancel", run), follow=True))
     world.settle()
-    assert "Cancelled by admin while it ran" in words(admin_client.get(url("run_change", run)))
+    assert "cancelled by admin" in words(admin_client.get(url("run_change", run)))
     admin_client.post(url("run_retry", run), {"quick": "downstream"})
     assert world.history("next") == ["0 prerequisite_failed", "0 pending #2"]
     assert "already an attempt 2" in words(admin_client.post(url("run_retry", run), follow=True))

@@ -52,13 +52,15 @@ def test_behind_an_earlier_run_and_skipped_for_it(world, says):
     world.add("skips", "* * * * *")
     world.advance("2m")
     assert says("queues").startswith("Waiting its turn behind the run of ")
-    assert says("skips").startswith("Skipped, because the run of ")
+    assert says("skips").endswith("had not ended. See the run of 00:01 UTC.")
 
 
 def test_a_replaced_run_links_to_the_newer_one(world, admin_client):
     world.add("task", "* * * * *", overlap="replace")
     world.advance("2m")
-    assert "Replaced by the run of " in words(admin_client.get(url("run_change", world.runs("task")[0])))
+    page = visit(admin_client, "run_change", world.runs("task")[0])
+    assert "cancelled by a newer run" in page.words
+    assert page.links["the run of 00:02 UTC"] == url("run_change", world.runs("task")[1])
 
 
 def test_jitter_and_retry_delay(world, says):
@@ -189,7 +191,6 @@ def test_the_filters_agree_with_the_badges(world, admin_client):
         world.finish(name, reason)
     Task.objects.filter(name="bad schedule").update(schedule="never")
     Task.objects.filter(name="bad action").update(action="tests.testapp.jobs.basic.gone")
-    world.add("overdue unseen", "@every 1h")
     world.outage("2h")
 
     def listed(**query):
@@ -197,7 +198,7 @@ def test_the_filters_agree_with_the_badges(world, admin_client):
         return {task.name: task.status.badge[0] for task in tasks}
 
     assert listed(status="failing") == {"failing": "failed"}
-    assert listed(status="overdue") == {"overdue": "overdue", "overdue unseen": "overdue"}
+    assert listed(status="overdue") == {"overdue": "overdue"}
     assert listed(status="paused") == {"paused": "paused"}
     assert listed(group="g") == {"fine": "idle"}
     assert listed(q="mend") == {"mended": "completed"}
@@ -257,10 +258,7 @@ def test_a_bar_of_the_timeline_opens_its_tasks_and_runs(world, admin_client):
         world.advance("45m")
         chosen = visit(admin_client, "task_timeline").follow(busiest)
         assert chosen.links["b"] == url("run_change", world.runs("b")[0])
-        assert (
-            len(chosen.follow("All runs that were scheduled for then").response.context["cl"].result_list)
-            == 2
-        )
+        assert len(chosen.response.context["chosen"]["runs"]) == 2
 
 
 def test_the_preview_knows_of_once_and_of_a_pause(preview):

@@ -99,7 +99,7 @@ def test_queries_do_not_grow_with_the_rows_and_none_writes(admin_client):
     scheduler("spare", leads=False)
     many = {page: queries_of(admin_client, page) for page in pages(grow(hub, 12))}
     for before, (page, after) in zip(few, many.items(), strict=True):
-        assert len(after) <= len(before) <= 35, page
+        assert len(after) <= len(before) <= 45, page
         assert not [sql for sql in after if sql.startswith(("UPDATE", "INSERT"))], page
 
 

@@ -4,6 +4,7 @@ from django.contrib.sessions.models import Session
 from playwright.sync_api import expect
 
 from django_sched import api
+from django_sched.admin import TaskAdmin
 from django_sched.models import Node, Run
 from django_sched.models.database import utcnow
 from tests.admin.pages import add, scheduler, url
@@ -19,7 +20,7 @@ def fail(task):
     return task.runs.create(scheduled_for=utcnow(), state="failed", reason="error", error="Oops\nTraceback")
 
 
-def test_rows_come_and_go_and_ticks_and_focus_stay(page):
+def test_rows_come_and_go_and_the_focus_stays(page):
     a, b, c = add("a"), add("b"), add("c")
     scheduler()
     page.goto(url("task_changelist") + "?status=failing")
@@ -27,17 +28,41 @@ def test_rows_come_and_go_and_ticks_and_focus_stay(page):
     fail(b), fail(c)
     Node.objects.all().delete()
     expect(page.locator("#sched-banner")).to_contain_text("No scheduler is running")
-    page.get_by_label("Select c").check()
-    page.get_by_label("Action", exact=True).select_option("pause")
     page.get_by_role("link", name="c", exact=True).focus()
     fail(a)
     b.runs.update(state="completed")
     refresh(page)
     expect(page.locator(".field-title")).to_have_text(["a", "c"])
     expect(page.get_by_role("link", name="c", exact=True)).to_be_focused()
-    expect(page.get_by_label("Select a", exact=True)).not_to_be_checked()
+
+
+def test_rows_that_change_between_ticking_and_go_stay_selected(page, monkeypatch):
+    monkeypatch.setattr(TaskAdmin, "list_per_page", 2)
+    for hours, name in enumerate("abc", 1):
+        add(name, f"@every {hours}h")
+
+    def reorder_and_refresh(name):
+        add(name, "@every 9h")
+        api.release()
+        api.hold(cause=f"After the edit of {name}.")
+        refresh(page)
+        expect(page.locator("#sched-banner")).to_contain_text(f"After the edit of {name}.")
+
+    page.goto(url("task_changelist") + "?o=4")
+    page.get_by_label("Select a", exact=True).check()
+    page.get_by_label("Action", exact=True).select_option("run_now")
+    reorder_and_refresh("a")
+    expect(page.get_by_text("The list holds still")).to_be_visible()
     button(page, "Go").click()
-    expect(page.locator(".field-status")).to_contain_text(["Failed", "Paused"])
+    expect(page.locator(".field-title")).to_have_text(["b", "c"])
+    assert Run.objects.get().task.name == "a"
+
+    page.get_by_label("Select all").check()
+    page.get_by_label("All 3, on every page").check()
+    page.get_by_label("Action", exact=True).select_option("pause")
+    reorder_and_refresh("b")
+    button(page, "Go").click()
+    expect(page.get_by_role("heading", name="Pause 3 tasks?")).to_be_visible()
 
 
 def test_a_page_that_cannot_refresh_says_since_when_and_recovers(page):

@@ -86,7 +86,8 @@ window.djangoSched = (() => {
       if (!page.getElementById(banner.id)) throw new Error("gone");
       const token = page.querySelector("[name=csrfmiddlewaretoken]")?.value; // logging in again changes it
       if (token) document.querySelectorAll("[name=csrfmiddlewaretoken]").forEach((input) => (input.value = token));
-      update(document.querySelectorAll("[data-live]"), page);
+      // A list with ticks holds still, or rows would leave the selection, and others slip into it.
+      update(document.querySelectorAll("[data-live]:not(:has([name=_selected_action]:checked))"), page);
       showStale(null);
     } catch (error) {
       showStale(["login", "gone"].includes(error.message) ? error.message : "down");
