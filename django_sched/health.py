@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import Error as DatabaseError
-from django.db.models import Exists, Expression, Min, QuerySet
+from django.db.models import Exists, Expression, Min, OuterRef, Q, QuerySet
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -93,6 +93,18 @@ def last_outcome(column: str) -> Expression:
 
 def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
     return tasks.alias(last=last_outcome("state")).filter(last=State.FAILED)
+
+
+def late(tasks: QuerySet[Task]) -> QuerySet[Task]:
+    """Those whose last deadline was missed, until that occurrence or a later one completes."""
+    since = (
+        Run.objects.occurrences()
+        .completed()
+        .filter(task=OuterRef("pk"), scheduled_for__gte=OuterRef("deadline_state__late_for"))
+    )
+    same_kind = Q(is_manual=False) | Q(scheduled_for=OuterRef("deadline_state__late_for"))
+    watched = tasks.filter(enabled=True, deadline_state__late_for__isnull=False).exclude(deadline="")
+    return watched.filter(~Exists(since.filter(same_kind)))
 
 
 def _hold(health: Health) -> Iterator[str]:

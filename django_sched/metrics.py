@@ -95,6 +95,9 @@ def _totals() -> Iterator[GaugeMetricFamily]:
     enabled = dict(Task.objects.values_list("enabled").annotate(size=Count("*")))
     rows = [("enabled", enabled.get(True, 0)), ("paused", enabled.get(False, 0))]
     yield _family("tasks", "Tasks.", ["state"], rows)
+    yield _gauge(
+        "late_tasks", "Tasks that have missed their deadline.", health.late(Task.objects.all()).count()
+    )
     omitted = max(0, _tasks_with_series().count() - limits.METRIC_TASKS)
     yield _gauge("tasks_omitted", "Tasks that have no series of their own, for lack of room.", omitted)
 
@@ -139,9 +142,14 @@ def _by_task() -> Iterator[GaugeMetricFamily]:
     runs = _readable(Run.objects.all(), wanted, "state", "finished_at", "duration")
     last = [(name, *runs[run_id]) for _, name, run_id, _ in tasks if run_id in runs]
     successes = [(name, *runs[run_id]) for _, name, _, run_id in tasks if run_id in runs]
+    watched = Task.objects.filter(pk__in=ids).exclude(deadline="").order_by("pk")
+    late = set(health.late(watched).values_list("pk", flat=True))
     series: dict[tuple[str, str], list[tuple[str, Any]]] = {
         ("task_failing", "1 if the task's latest ended run failed."): [
             (name, state == State.FAILED) for name, state, _, _ in last
+        ],
+        ("task_late", "1 if the task has missed its deadline, and has not completed since."): [
+            (name, pk in late) for pk, name in watched.values_list("pk", "name")
         ],
         ("task_last_duration_seconds", "How long the task's latest ended run took."): [
             (name, duration.total_seconds()) for name, _, _, duration in last if duration is not None

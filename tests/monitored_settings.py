@@ -39,6 +39,7 @@ class SlowBackend:
         append("attempts", len(messages))
         wait_for((FOLDER / "answer").exists)
         for message in messages:
+            append("bodies", message.body)
             append("mail", message.subject)
         return len(messages)
 

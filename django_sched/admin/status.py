@@ -64,6 +64,7 @@ class TaskStatus:
     set_aside: SetAside | None
     on_hold: bool
     is_overdue: bool
+    is_late: bool
     waits_until: datetime | None
     """When the first of its stored runs that wait for their time may start."""
     latest: Run | None
@@ -75,6 +76,8 @@ class TaskStatus:
         """The kind of badge and its words."""
         if self.set_aside:
             return "broken", _("Set aside")
+        if self.is_late:
+            return "overdue", _("Late")
         if self.latest and self.latest.state == State.RUNNING:
             return kind_of(self.latest), state_label(self.latest)
         if not self.task.enabled:
@@ -160,8 +163,10 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
     runs = {run.pk: run for run in history.light().filter(pk__in={pk for two in ids.values() for pk in two})}
     problems = {path: action_problem(path) for path in {task.action for task in tasks}}
     on_hold = any(map(health.is_overdue, positions.values())) and Hold.objects.exists()
+    watched = Task.objects.filter(pk__in=[task.pk for task in tasks if task.deadline])
+    late = set(health.late(watched).values_list("pk", flat=True))
     set_aside = SetAside.objects.in_bulk(positions.keys())
-    late = set(health.overdue().filter(task__in=positions).values_list("task", flat=True))
+    overdue = set(health.overdue().filter(task__in=positions).values_list("task", flat=True))
     waiting = _waiting_until(Task.objects.filter(pk__in=positions))
     return {
         task.pk: TaskStatus(
@@ -170,6 +175,7 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
             _unreadable(task) or positions[task.pk].problem or problems[task.action],
             set_aside.get(task.pk),
             on_hold,
+            task.pk in overdue,
             task.pk in late,
             waiting.get(task.pk),
             *map(runs.get, ids.get(task.pk, (0, 0))),

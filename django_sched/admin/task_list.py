@@ -31,7 +31,13 @@ GROUPS = 100
 SUGGESTED_TAGS = 200
 LONG_WAIT = timedelta(seconds=10)
 NEXT_RUN = "cursor__next_at"
-NEED_ATTENTION = {"failing": "failed", "overdue": "overdue", "broken": "broken", "set_aside": "broken"}
+NEED_ATTENTION = {
+    "failing": "failed",
+    "late": "overdue",
+    "overdue": "overdue",
+    "broken": "broken",
+    "set_aside": "broken",
+}
 """Choices of the status filter, each with its kind of badge."""
 
 
@@ -40,6 +46,7 @@ class StatusFilter(admin.SimpleListFilter):
     parameter_name = "status"
     CHOICES: dict[str, Any] = {
         "failing": (_("Failing"), health.failing),
+        "late": (_("Late"), health.late),
         "overdue": (_("Overdue"), status.overdue),
         "broken": (_("Broken"), status.broken),
         "set_aside": (_("Set aside"), lambda tasks: tasks.filter(set_aside__isnull=False)),

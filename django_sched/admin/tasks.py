@@ -69,6 +69,7 @@ class TaskAdmin(EditableAdmin):
             "on_timeout",
             "retries",
             "retry_delay",
+            "deadline",
             "alert_emails",
         ),
         _folded(gettext_lazy("Overlap and catch-up"), "overlap", "catch_up", "catch_up_window"),

@@ -130,7 +130,7 @@ class _Process:
                 logger.info(
                     "Scheduler %s is ready: %s, with up to %d workers.", self.name, role, self.workers
                 )
-        self.services.committed(tick.events, leading=leading, held=held)
+        self.services.committed(tick, leading=leading, held=held)
         if tick.saw_peer:
             self.services.peer_seen()
 

@@ -9,7 +9,7 @@ from django.db.models import F, QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_sched import api, limits, schedules
+from django_sched import api, health, limits, schedules
 from django_sched.api.tasks import preview
 from django_sched.cli.arguments import Subcommands, add_filters, count, filtered, find_task
 from django_sched.cli.console import Console, clock
@@ -29,7 +29,7 @@ def declare(subcommands: Subcommands) -> None:
     parser = subcommands.add("list", list_tasks, _("List the tasks, soonest first."))
     parser.add_argument("text", nargs="?", default="", help=_("Only names that contain this."))
     add_filters(parser)
-    parser.add_argument("--state", type=str.lower, choices=[*State.values[:-1], "paused"])
+    parser.add_argument("--state", type=str.lower, choices=[*State.values[:-1], "paused", "late"])
 
     pausing = subcommands.add("pause", pause, _("Pause tasks. Running jobs finish."))
     resuming = subcommands.add("resume", resume, _("Resume tasks. Their schedules restart from now."))
@@ -64,7 +64,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
         .annotate(calendar_name=F("calendar__name"))
         .annotate(last_state=Run.objects.latest_outcome("state"))
     )
-    positions = forecast(tasks)
+    positions, late = forecast(tasks), set(health.late(chosen).values_list("pk", flat=True))
     rows: list[dict[str, Any]] = [
         {name: getattr(task, name) for name in LISTED}
         | {
@@ -72,12 +72,17 @@ def list_tasks(console: Console, options: Namespace) -> None:
             "state": task.last_state or State.PENDING.value,
             "next_run_at": positions[task.pk].fires_at,
             "problem": positions[task.pk].problem or task.set_aside_for or "",
+            "late": task.pk in late,
             "retired": bool(task.retired),
         }
         for task in tasks
     ]
     if options.state:
-        rows = [row for row in rows if options.state in (row["state"], row["enabled"] or "paused")]
+        rows = [
+            row
+            for row in rows
+            if options.state in (row["state"], row["enabled"] or "paused", row["late"] and "late")
+        ]
     rows.sort(key=lambda row: (not row["enabled"], not row["next_run_at"], row["next_run_at"], row["name"]))
     console.answer(rows)
     if not rows:
@@ -91,7 +96,7 @@ def list_tasks(console: Console, options: Namespace) -> None:
                 row["name"],
                 _schedule(row),
                 _next_run(row),
-                row["state"],
+                _("%s, late") % row["state"] if row["late"] else row["state"],
                 row["action"],
             ]
             for row in rows

@@ -227,6 +227,7 @@ class Planner:
                 tasks[task.id] = current
         runs = [run for run in sorted(rows.runs, key=order_to_add) if run.task.id in tasks]
         self._admit([run for run in runs if not self._adopt(run, tasks[run.task.id], new)], new)
+        tick.edited_tasks |= rows.edited
         for task_id in rows.edited:
             self.queue.task_edited(task_id)
         for task in tasks.values():

@@ -84,6 +84,7 @@ class Tick:
     sent: list[RunRow] = field(default_factory=list)
     """The runs to offer to remote executors."""
     events: list[Event] = field(default_factory=list)
+    edited_tasks: set[int] = field(default_factory=set)
     saw_peer: bool = False
     """Whether another scheduler was found alive."""
 

@@ -1,6 +1,6 @@
 """People write tasks and dependencies. The engine writes cursors, runs and nodes. Commands join the two."""
 
-from django_sched.models.alert import Alert, AlertCandidate, SetAside
+from django_sched.models.alert import Alert, AlertCandidate, DeadlineState, SetAside
 from django_sched.models.calendar import Calendar
 from django_sched.models.command import Command, Submission
 from django_sched.models.cursor import Cursor
@@ -21,6 +21,7 @@ __all__ = [
     "CodeVersion",
     "Command",
     "Cursor",
+    "DeadlineState",
     "Declaration",
     "Dependency",
     "Fingerprint",

@@ -68,6 +68,26 @@ class AlertCandidate(models.Model):
         return f"run {self.run_id}"
 
 
+class DeadlineState(models.Model):
+    """How far a task's occurrences have been held against its deadline."""
+
+    task = models.OneToOneField(
+        Task, models.CASCADE, primary_key=True, related_name="deadline_state", db_constraint=False
+    )
+    judged_until = InstantField()
+    # The same time, if that occurrence was late.
+    late_for = InstantField(null=True)
+
+    objects = PrimaryQuerySet["DeadlineState"].as_manager()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.task_id}: {self.judged_until}"
+
+
 class SetAside(Readable):
     """A task whose rows the scheduler cannot read or write. It is tried again, apart from the others."""
 

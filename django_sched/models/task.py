@@ -44,6 +44,8 @@ class TaskQuerySet(PrimaryQuerySet["Task"]):
         """Update, and keep the index of tags right. `bulk_update` calls this too."""
         if values.get("enabled") is True:
             values = RESUMED | values
+        if "deadline" in values:
+            values = {"deadline_since": utcnow()} | values
         if "tags" not in values:
             return super().update(**values)
         with writing(self.db):
@@ -188,6 +190,16 @@ class Task(Readable):
         blank=True,
         help_text=_("Who is told of failures, separated by commas. Blank means the site's ADMINS."),
     )
+    deadline = models.CharField(
+        _("deadline"),
+        max_length=50,
+        blank=True,
+        default="",
+        db_default="",
+        help_text=_("Alert if a run has not completed in time: 4h after it was due, or by 06:00."),
+    )
+    # The deadlines that had passed before it was set or changed do not count.
+    deadline_since = InstantField(default=utcnow, null=True, editable=False)
     restarted_at = InstantField(_("schedule counted from"), default=utcnow, editable=False)
     # How it was paused: see `pauses`.
     paused_with = models.TextField(blank=True, default="", db_default="", editable=False)
@@ -211,7 +223,7 @@ class Task(Readable):
         validation.localize_period(self)
         with writing(using):
             if stored := self.stored(using):
-                for name in ("restarted_at", *RESUMED):  # this instance may be stale
+                for name in ("restarted_at", "deadline_since", *RESUMED):  # this instance may be stale
                     setattr(self, name, getattr(stored, name))
                 also = self.follow_edit(stored, fields)
                 if fields:
@@ -229,6 +241,8 @@ class Task(Readable):
         same_days = (self.calendar_id, self.on_closed_day) == (stored.calendar_id, stored.on_closed_day)
         if after.restarts(before) or not (same_days or saved.isdisjoint(CALENDAR_FIELDS)):
             values["restarted_at"] = utcnow()
+        if "deadline" in saved and self.deadline != stored.deadline:
+            values["deadline_since"] = utcnow()
         if after.enabled and not before.enabled:
             values |= RESUMED
         # The default overlap is stored like any other, so one that nobody has changed follows the schedule.

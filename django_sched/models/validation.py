@@ -19,8 +19,9 @@ from django_sched import actions, conf, limits, schedules
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
-from django_sched.rules import locks
+from django_sched.rules import deadlines, locks
 from django_sched.schedules.zones import one_instant
+from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, moment, quoted
 
 if TYPE_CHECKING:
@@ -69,6 +70,10 @@ def tidy(task: "Task") -> None:
     with suppress(ValidationError):  # `type_problems` reports what is not text
         if isinstance(task.alert_emails, list | tuple):
             task.alert_emails = ", ".join(map(as_text, task.alert_emails))
+    if isinstance(task.deadline, timedelta):
+        task.deadline = format_duration(task.deadline)
+    elif isinstance(task.deadline, time) and not task.deadline.tzinfo:
+        task.deadline = f"by {task.deadline}"
     for name in _text_fields():
         with suppress(ValidationError):
             value = getattr(task, name)
@@ -327,6 +332,11 @@ def _executor(task: "Task") -> None:
         )
 
 
+def _deadline(task: "Task") -> None:
+    if task.deadline:
+        task.deadline = str(deadlines.parse(task.deadline))
+
+
 def _alert_emails(task: "Task") -> None:
     for address in addresses(task.alert_emails):
         try:
@@ -357,4 +367,5 @@ POLICY_CHECKS: list[Check] = [
     (("ends_at", "starts_at"), _period),
     (("executor",), _executor),
     (("alert_emails",), _alert_emails),
+    (("deadline",), _deadline),
 ]

@@ -9,10 +9,11 @@ from django.db import transaction
 
 from django_sched import api, declarations, schedules
 from django_sched.editing.scheduled import TaskRef
-from django_sched.models import Cursor, Run, Task, dependency
+from django_sched.models import Cursor, DeadlineState, Run, Task, dependency
 from django_sched.models.database import alias, utcnow
 from django_sched.models.fields import InstantField
 from django_sched.runtime.context import CurrentRun, Interval, Prerequisite, Wake
+from django_sched.services.deadlines import Late
 from django_sched.testing.driver import Driver, WithLatestOnly, WithoutFollowers, unused_instant
 from django_sched.text.durations import parse_duration
 
@@ -61,8 +62,9 @@ class Clock:
 
     def __enter__(self) -> Self:
         if self._start:
-            Task.objects.update(restarted_at=self._start)
+            Task.objects.update(restarted_at=self._start, deadline_since=self._start)
             Cursor.objects.all().delete()
+            DeadlineState.objects.all().delete()
         self._entered = Driver(self._start or utcnow()).__enter__()
         return self
 
@@ -73,6 +75,11 @@ class Clock:
     @property
     def now(self) -> datetime:
         return self._driver.now
+
+    @property
+    def late(self) -> list[Late]:
+        """The `late` alerts so far, oldest first."""
+        return self._driver.late
 
     def advance(self, by: timedelta | str = "0", *, to: datetime | str | None = None) -> list[Run]:
         """Let time pass and run what comes due. Returns the runs that ended, in that order."""

@@ -20,6 +20,7 @@ from django_sched.rules.graph import Edge
 from django_sched.rules.states import UNFINISHED, Needs, State, Trigger
 from django_sched.rules.timing import INSTANT
 from django_sched.services import reporting
+from django_sched.services.deadlines import Late, Watch
 from django_sched.testing.calling import call
 
 NEVER = datetime.max.replace(tzinfo=UTC)
@@ -127,6 +128,7 @@ class Driver:
         self._control = Control()
         self._loop = Loop(store, pools, self._control, by_clock=schedules)
         self._ended: list[int] = []
+        self.late: list[Late] = []
 
     def __enter__(self) -> Self:
         simulated_clocks.append(lambda: self.now)
@@ -144,7 +146,9 @@ class Driver:
         """Go on until nothing more is to happen by `end`."""
         if self._loop.planner:
             self._loop.planner.restart(self.now)  # the test may have changed any row
-        self._ended = []
+        self._ended, watch = [], Watch()
+        if self._schedules and not self._pretend:
+            watch.look_for_deadlines()
         while True:
             try:
                 self._report(self._loop.tick(Agenda()).events)
@@ -153,10 +157,13 @@ class Driver:
             if self._pool.jobs:
                 for run_id in list(self._pool.jobs):
                     self._pool.finish(run_id, self._call)
-            elif (at := next_event(self._loop, self.now, by_clock=self._schedules)) == NEVER or at > end:
+                continue
+            at = next_event(self._loop, self.now, by_clock=self._schedules)
+            while at > self.now and watch.has_due():
+                self.late += watch.check_some()
+            if (at := min(at, watch.next_times.first_key() or NEVER)) == NEVER or at > end:
                 return
-            else:
-                self.now = max(self.now, at)
+            self.now = max(self.now, at)
 
     def ended_runs(self) -> list[Run]:
         runs = Run.objects.select_related("task").in_bulk(self._ended)

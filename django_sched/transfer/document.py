@@ -30,7 +30,7 @@ from django_sched.transfer.storing import stored_waits
 
 FORMAT = "django_sched"
 VERSION = 3
-ADDED_IN = {"tags": 2, "calendar": 2, "on_closed_day": 2, "lock": 3}
+ADDED_IN = {"tags": 2, "calendar": 2, "on_closed_day": 2, "lock": 3, "deadline": 3}
 """A file of an earlier version knows nothing of these fields, so it leaves them as they are."""
 ERRORS_SHOWN = 20
 

@@ -33,9 +33,9 @@ def add_tasks():
     reserve = api.add("@after", jobs.reserve_stock, name="reserve stock", after=[extract])
     load = api.add("@after", jobs.load, name="load", after=[transform, reserve])
 
-    # On a clock of its own, but not before the latest load has ended.
+    # On a clock of its own, but not before the latest load has ended. Pause extract to see it late.
     wait = api.Wait(load, delay="2m")
-    api.add("* * * * *", jobs.report, name="report eu", kwargs={"region": "eu"}, after=[wait])
+    api.add("* * * * *", jobs.report, name="report eu", kwargs={"region": "eu"}, after=[wait], deadline="45s")
 
     # A fan-out: one run of reorder for each product in the list, then one that gets all their results.
     low = api.add("@after", jobs.low_stock, name="low stock", after=[reserve])

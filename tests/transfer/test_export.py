@@ -40,6 +40,7 @@ EVERYTHING = {
     "starts_at": datetime(2020, 10, 25, 1, 30, 0, 1, tzinfo=UTC),
     "ends_at": datetime(2090, 1, 1, tzinfo=UTC),
     "executor": "default",
+    "deadline": "by 06:00",
     "alert_emails": "a@example.com, b@example.com",
 }
 

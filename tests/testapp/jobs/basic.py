@@ -50,3 +50,11 @@ def addresses():
 
 def count_addresses():
     return len(api.current_run().results["addresses"])
+
+
+def skip():
+    raise api.Skip("Nothing to do.")
+
+
+def snooze():
+    raise api.Snooze("1h")
