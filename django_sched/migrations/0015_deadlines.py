@@ -7,7 +7,7 @@ import django_sched.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0011_drop_copies_of_calendars"),
+        ("django_sched", "0014_wake_runs"),
     ]
 
     operations = [
