@@ -117,7 +117,7 @@ def test_cancel_then_retry_with_downstream(world, admin_client):
     assert "is being stopped" in words(admin_client.post(url("run_cancel", run), follow=True))
     world.settle()
     assert "cancelled by admin" in words(admin_client.get(url("run_change", run)))
-    admin_client.post(url("run_retry", run), {"quick": "downstream"})
+    visit(admin_client, "run_change", run).follow("Run it anyway").press("Start 2 runs")
     assert world.history("next") == ["0 prerequisite_failed", "0 pending #2"]
     assert "already an attempt 2" in words(admin_client.post(url("run_retry", run), follow=True))
     assert history() == [(str(run), "Cancelled."), (str(run), "Retried with downstream, as attempt 2.")]
