@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -21,16 +21,16 @@ from django.db import DataError, IntegrityError, OperationalError, connections, 
 from django.db.models import prefetch_related_objects
 from django.utils.translation import gettext as _
 
-from django_sched import actions, conf
+from django_sched import actions, conf, schedules
 from django_sched.actions.loading import load_module
 from django_sched.editing import pauses
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
-from django_sched.editing.scheduled import TaskRef, Use, Wait, uses
+from django_sched.editing.scheduled import TaskRef, Use, Wait, latest_use, uses
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
 from django_sched.models import Calendar, Declaration, Task, locks
 from django_sched.models.database import UNREADABLE, alias, batched, read, writing
 from django_sched.models.declaration import completed, edge_values, values_of
-from django_sched.models.task import FIELDS
+from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import parsed_schedule
 from django_sched.rules import graph
 from django_sched.vendors import vendor_of
@@ -87,6 +87,22 @@ def find() -> Found:
             found.invalid += [(name, text) for text in _sentences(error)]
     _put_in_order(found)
     return found
+
+
+def name_for(function: Any) -> str:
+    """The name of the task that runs a function: that of its `@manual` declaration, or else its path."""
+    path = actions.path_of(function)
+    names = [name for use, name in _manual_uses(path, latest_use()) if use.is_current]
+    if len(names) > 1:
+        text = _("%(path)s is declared more than once. Name the task to run: %(names)s.")
+        raise ValidationError(text % {"path": path, "names": ", ".join(names)})
+    return names[0] if names else path
+
+
+@lru_cache(maxsize=4_096)
+def _manual_uses(path: str, latest: Use | None) -> list[tuple[Use, str]]:
+    own = [use for use in uses() if _path(use.target) == path]
+    return [(use, _name(use)) for use in own if schedules.kind_of(str(use.fields["schedule"])) == "manual"]
 
 
 def _modules() -> list[str]:
@@ -188,6 +204,24 @@ def store(found: Found) -> list[str]:
     ]
 
 
+def declared_task(name: str) -> Task | None:
+    """The task that the code declares by this name. If no scheduler has stored it yet, this does."""
+    if declaration := Declaration.objects.filter(defaults__name=name).first():
+        return get_task(declaration.task_id)
+    found = find()
+    if faults := [text for other, text in found.invalid + found.stray if other == name]:
+        raise ValidationError(f"{name}: {faults[0]}")
+    if name not in found.tasks:
+        return None
+    needed = set(graph.reach({other: each.after for other, each in found.tasks.items()}, [name]))
+    with writing():
+        locks.acquire("release")  # as a scheduler does when it stores them all
+        stored = _read()
+        for other in [other for other in found.tasks if other in needed and other not in stored]:
+            _store(found.tasks[other], stored)
+    return stored[name].task
+
+
 @contextmanager
 def rehearsed(found: Found) -> Iterator[dict[str, str]]:
     """Store the declarations, yield the cause of each refusal by name, and then roll back."""
@@ -286,7 +320,7 @@ def _retire(declaration: Declaration) -> None:
 def _store(declared: Declared, stored: Stored) -> None:
     edges = {_task_id(name, stored): wait for name, wait in declared.after.items()}
     defaults = {**declared.values, "after": edge_values(edges)}
-    declaration, values = stored.get(defaults["name"]), dict(defaults)
+    declaration, values = stored.get(defaults["name"]) or _adopted(declared), dict(defaults)
     unchanged = declaration and (declaration.module, declaration.defaults) == (declared.module, defaults)
     if declaration and unchanged and not declaration.retired:
         return
@@ -309,6 +343,16 @@ def _store(declared: Declared, stored: Stored) -> None:
         declaration = Declaration(task=task, module=declared.module, defaults=defaults)
         declaration.save()
     stored[defaults["name"]] = declaration
+
+
+def _adopted(declared: Declared) -> Declaration | None:
+    """If `run_at` has made a task for this function, a declaration for it. What people changed stays."""
+    path = declared.values["action"]
+    made = Task.objects.filter(name=path, action=path, schedule="@manual", declaration=None)
+    if declared.values["name"] != path or not (task := made.first()):
+        return None
+    original = Task(name=path, action=path, schedule="@manual", overlap=default_overlap("@manual"))
+    return Declaration(task=task, defaults=values_of(original) | {"after": []})
 
 
 def _task_id(name: str, stored: Stored) -> int:

@@ -22,6 +22,7 @@ SOURCE_RESULT_BYTES = 4 * 1024 * 1024  # of a task that another fans out over
 INPUTS = 10_000  # runs of one prerequisite that one run needs
 KEY_LENGTH = 200
 CLASS_PATH_LENGTH = 200
+ENQUEUED_AT_ONCE = 1_000_000
 LOCK_LENGTH = 200
 CATCH_UP = 1_000
 BACKFILL = 10_000

@@ -15,7 +15,7 @@ from django_sched.text.results import ResultNotStored
 
 _MODULES = {
     "django_sched.api.holding": "hold release",
-    "django_sched.api.one_offs": "cancel_pending run_at",
+    "django_sched.api.one_offs": "cancel_pending enqueue_many run_at",
     "django_sched.api.reprocessing": "backfill backfill_times plan_retry retry",
     "django_sched.api.runs": "cancel run_many run_now wake",
     "django_sched.api.scheduler": "Scheduler",
@@ -28,7 +28,7 @@ _MODULE_OF = {name: module for module, names in _MODULES.items() for name in nam
 
 if TYPE_CHECKING:
     from django_sched.api.holding import hold, release
-    from django_sched.api.one_offs import cancel_pending, run_at
+    from django_sched.api.one_offs import cancel_pending, enqueue_many, run_at
     from django_sched.api.reprocessing import backfill, backfill_times, plan_retry, retry
     from django_sched.api.runs import cancel, run_many, run_now, wake
     from django_sched.api.scheduler import Scheduler
@@ -78,6 +78,7 @@ __all__ = [
     "cancel_pending",
     "current_run",
     "delete",
+    "enqueue_many",
     "get_task",
     "hold",
     "list_tasks",

@@ -39,7 +39,18 @@ INPUTS_ARE_OPEN = (WaitingFor.PREREQUISITE, WaitingFor.TIME, WaitingFor.TURN)
 """A run that waits for one of these has yet to choose its inputs."""
 COUNTED_STEPS = 100
 """Counting the parts of a step takes a few queries."""
-KEPT_FIELDS = ("trigger", "is_manual", "interval_start", "ignore_prerequisites", "own_kwargs")
+KEPT_FIELDS = (
+    "trigger",
+    "is_manual",
+    "interval_start",
+    "ignore_prerequisites",
+    "own_kwargs",
+    "own_args",
+    "priority",
+    "executor",
+    "enqueued",
+    "lock",
+)
 """What a new attempt takes from the last."""
 
 

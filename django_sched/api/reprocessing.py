@@ -9,6 +9,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import limits
 from django_sched.api import plans
+from django_sched.api.one_offs import lock_key
 from django_sched.api.plans import Occurrence, Plan, PlanBuilder
 from django_sched.api.runs import RunRef, check_by, get_run, insert
 from django_sched.db import Store
@@ -34,7 +35,10 @@ def retry(
     """
     check_by(by)
     with writing():
-        new, plan = _plan(get_run(run), downstream, rerun, upstream, by)
+        run = get_run(run)
+        if run.key and run.part is None:
+            _check_key_is_free(run)
+        new, plan = _plan(run, downstream, rerun, upstream, by)
         if not insert([new]):  # someone else was quicker
             raise _unfinished(new)
         plans.store([other for other in plan if other is not new])
@@ -95,6 +99,12 @@ def _check(last: Run, *, rerun: bool) -> None:
         raise ValidationError(text % last.attempt)
     if last.trigger == Trigger.ONE_OFF and not last.due_at and last.scheduled_for > utcnow():
         raise ValidationError(_("This run was cancelled before its time. Schedule a new one instead."))
+
+
+def _check_key_is_free(run: Run) -> None:
+    for other in lock_key(run.task_id, run.key):
+        if other.scheduled_for != run.scheduled_for:
+            raise ValidationError(_("Run %d has the same key, and has not ended yet.") % other.pk)
 
 
 def _unfinished(run: Run) -> ValidationError:

@@ -8,6 +8,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
+from django_sched import actions, schedules
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task, get_tasks
 from django_sched.engine import recorder
@@ -15,8 +16,9 @@ from django_sched.models import Run, Task, dependency, locks
 from django_sched.models.command import notify
 from django_sched.models.database import alias, batched, utcnow, writing
 from django_sched.models.fields import StorageCheck
-from django_sched.models.validation import checked_json, checked_kwargs
+from django_sched.models.validation import check_call, checked_json
 from django_sched.rules import graph
+from django_sched.rules.locks import fill
 from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import INSTANT, READ_AHEAD
 from django_sched.services.reporting import report
@@ -34,9 +36,7 @@ def run_now(
     """Make an extra run at this instant, also of a paused task. `kwargs` are laid over the task's."""
     check_by(by)
     with writing():
-        task = get_task(task)
-        arguments = own_arguments(task, kwargs)
-        return _start([task], ignore_prerequisites=ignore_prerequisites, requested_by=by, **arguments)[0]
+        return _start([get_task(task)], kwargs, ignore_prerequisites=ignore_prerequisites, requested_by=by)[0]
 
 
 def run_many(tasks: Iterable[TaskRef], *, ignore_prerequisites: bool = False, by: str = "") -> list[Run]:
@@ -48,13 +48,16 @@ def run_many(tasks: Iterable[TaskRef], *, ignore_prerequisites: bool = False, by
         dependents = graph.of((prerequisite, task) for task, prerequisite in dependency.downstream(chosen))
         order = dict.fromkeys([*graph.in_order(dict.fromkeys(chosen, ()) | dependents), *chosen])
         dependents_first = [chosen[pk] for pk in order if pk in chosen]
-        return _start(dependents_first, ignore_prerequisites=ignore_prerequisites, requested_by=by)[::-1]
+        return _start(dependents_first, None, ignore_prerequisites=ignore_prerequisites, requested_by=by)[
+            ::-1
+        ]
 
 
-def _start(tasks: list[Task], **fields: Any) -> list[Run]:
+def _start(tasks: list[Task], kwargs: Mapping[str, Any] | None, **fields: Any) -> list[Run]:
     at, fields = utcnow(), fields | {"trigger": Trigger.MANUAL.value, "is_manual": True, "by_hand": True}
+    calls = {task: fields | _manual_fields(task, kwargs) for task in tasks}
     # The instant can be taken if the clock is frozen or coarse.
-    while not insert([Run(task=task, scheduled_for=at, **fields) for task in tasks]):
+    while not insert([Run(task=task, scheduled_for=at, **calls[task]) for task in tasks]):
         at += INSTANT
     stored = Run.objects.occurrences().filter(scheduled_for=at)  # read again, because MySQL returns no ids
     runs = {run.task_id: run for batch in batched(tasks) for run in stored.filter(task__in=batch)}
@@ -82,17 +85,19 @@ def cancel(run: RunRef, *, by: str = "") -> Run:
     return run
 
 
-def cancel_runs(runs: QuerySet[Run], *, by: str = "", error: str = "") -> int:
+def cancel_runs(runs: QuerySet[Run], *, by: str = "", error: str = "", only_pending: bool = False) -> int:
     """Cancel these runs, and the parts of the steps among them. Returns how many this call changed."""
     check_by(by)
     with writing():
         unfinished = runs.filter(state__in=UNFINISHED, cancel_requested=False)
         ids = sorted(unfinished.values_list("pk", flat=True))
-        return sum(_cancel(batch, by, error) for batch in batched(ids))
+        return sum(_cancel(batch, by, error, only_pending) for batch in batched(ids))
 
 
-def _cancel(ids: list[int], by: str, error: str) -> int:
+def _cancel(ids: list[int], by: str, error: str, only_pending: bool) -> int:
     unfinished = Run.objects.filter(pk__in=ids, finished_at=None, cancel_requested=False).order_by("pk")
+    if only_pending:  # one may have started since it was chosen
+        unfinished = unfinished.filter(started_at=None)
     runs = list(locks.for_update(unfinished.only("task", "scheduled_for", "key", "state", "parts", "due_at")))
     pending, now = [run for run in runs if run.state == State.PENDING], utcnow()
     Run.objects.filter(pk__in=[run.pk for run in runs]).update(cancel_requested=True, cancelled_by=by)
@@ -143,18 +148,53 @@ def get_run(run: RunRef) -> Run:
         raise Run.DoesNotExist(_("There is no run %r.") % (run,)) from None
 
 
-def own_arguments(
-    task: Task, kwargs: Mapping[str, Any] | None, fans_out: bool | None = None
+def call_fields(
+    task: Task, args: Any, kwargs: Any, *, key: str = "", fans_out: bool | None = None, enqueued: bool = False
 ) -> dict[str, Any]:
-    """The fields of a run that has these keyword arguments of its own. They are checked like the task's."""
-    if kwargs is None:
-        return {}
+    """Check a call of the task's job, and return the fields of a run that makes it.
+
+    `args` take the place of the task's, and `kwargs` are laid over them. A run that was `enqueued` through
+    `django.tasks` gets none of the task's.
+    """
+    field = "args"
     try:
-        own = checked_kwargs(task, kwargs, fans_out)
-        check_storable(own)
+        own_args = None if args is None else checked_json(args, list)
+        check_storable(own_args)
+        field = "kwargs"
+        own_kwargs = {} if kwargs is None else checked_json(kwargs, dict)
+        check_storable(own_kwargs)
+        args, kwargs = task.args if own_args is None else own_args, own_kwargs
+        if task.kwargs and not enqueued:
+            kwargs = checked_json(task.kwargs | own_kwargs, dict)
+        field = "kwargs" if own_args is None else "args"
+        action = actions.resolve(task.action, enqueued=enqueued)
+        check_call(action, args, kwargs, fans_out=bool(task.for_each) if fans_out is None else fans_out)
+        field = "lock"
+        # A step's parts get their locks from their items.
+        has_lock = task.lock and not (task.for_each if fans_out is None else fans_out)
+        lock = fill(task.lock, action.named_arguments(args, kwargs), key) if has_lock else ""
     except ValidationError as error:
-        raise ValidationError({"kwargs": error.messages}) from None
-    return {"own_kwargs": own or None, "kwargs": task.kwargs | own}
+        is_about_kwargs = field == "args" and getattr(error, "code", None) == "kwargs"
+        raise ValidationError({"kwargs" if is_about_kwargs else field: error.messages}) from None
+    return {
+        "args": own_args,
+        "own_args": own_args,
+        "kwargs": kwargs,
+        "own_kwargs": own_kwargs or None,
+        "lock": lock,
+    }
+
+
+def _manual_fields(task: Task, kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Only a `@manual` task may lack a value. Any other that is broken gets a run that says why."""
+    if kwargs is None:
+        try:
+            actions.resolve(task.action)
+        except ValidationError:
+            return {}
+        if schedules.kind_of(task.schedule) != "manual":
+            return {}
+    return call_fields(task, None, kwargs)
 
 
 def check_by(by: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.core.management.base import CommandError
 from django.db import connections, reset_queries
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.db.utils import InterfaceError, OperationalError
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -26,7 +26,7 @@ from django_sched.api.reprocessing import run_to_retry
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
 from django_sched.cli.operations import no_scheduler, scheduler_is_alive, warn_if_held, warn_if_unattended
-from django_sched.models import Calendar, Run, RunKey, SetAside, Task
+from django_sched.models import Calendar, Run, SetAside, Task
 from django_sched.models.database import alias, utcnow, writing
 from django_sched.rules.states import State
 from django_sched.text.durations import describe_duration, format_duration, parse_duration
@@ -37,7 +37,17 @@ LISTED = (
     *("id", "task_id", "scheduled_for", "key", "attempt", "trigger", "state", "reason"),
     *("started_at", "finished_at", "duration", "covers", "part", "parts"),
 )
-DETAILS = ("requested_by", "cancel_requested", "args", "kwargs", "item", "error", "output")
+DETAILS = (
+    "priority",
+    "lock",
+    "requested_by",
+    "cancel_requested",
+    "args",
+    "kwargs",
+    "item",
+    "error",
+    "output",
+)
 
 POLL_SECONDS = 0.2
 LEASES_TO_WAIT = 3
@@ -71,7 +81,12 @@ def declare(subcommands: Subcommands) -> None:
     parser.add_argument("task", help=task_help)
     parser.add_argument("when", help=_("A date and time in the task's zone, or a duration such as 3d."))
     parser.add_argument("--kwargs", metavar="JSON", help=kwargs_help)
+    parser.add_argument(
+        "--args", dest="own_args", metavar="JSON", help=_("A list, in the place of the task's.")
+    )
     parser.add_argument("--key", help=_("Replace the pending run with this key."))
+    parser.add_argument("--no-replace", action="store_true", help=_("Keep that run instead."))
+    parser.add_argument("--priority", type=int, metavar="N", help=_("In the place of the task's."))
 
     parser = subcommands.add("retry", retry, _("Make a new attempt at a run's occurrence."))
     parser.add_argument("run", help=run_help)
@@ -166,20 +181,10 @@ def list_runs(console: Console, options: Namespace) -> None:
     if options.state:
         runs = runs.filter(state=options.state)
     if options.key is not None:
-        runs = _with_key(runs, checked_key(options.key))
+        runs = runs.filter(key=checked_key(options.key))
     rows = _rows(list(runs.only(*LISTED)[: count(options.limit, "--limit", limits.LISTED_RUNS)]))
     console.answer(rows)
     _table(console, rows)
-
-
-def _with_key(runs: QuerySet[Run], key: str) -> QuerySet[Run]:
-    """No index begins with the key, so the runs that wait for a later time are found through `RunKey`."""
-    keys = RunKey.objects.filter(task__in=Task.objects.all(), key=key)
-    waiting = Q(task__in=keys.values("task"), scheduled_for__in=keys.values("scheduled_for"))
-    others = Q(state__in=set(State) - {State.PENDING}) | Q(state=State.PENDING, scheduled_for__lte=utcnow())
-    # Unordered, or the database might walk through all the runs in order to find the first few.
-    ids = runs.filter(key=key).order_by().values_list("pk", flat=True)
-    return runs.filter(pk__in=[*ids.filter(waiting), *ids.filter(others)])
 
 
 def _listed(options: Namespace) -> QuerySet[Run]:
@@ -236,8 +241,10 @@ def run_now(console: Console, options: Namespace) -> None:
 
 
 def run_at(console: Console, options: Namespace) -> None:
-    task = find_task(options.task)
-    run = api.run_at(task, options.when, kwargs=_kwargs(options), key=options.key, by=user())
+    task, kwargs = find_task(options.task), _kwargs(options)
+    args = _json(options.own_args, """--args '["eu", 10]'""")
+    given = {"key": options.key, "priority": options.priority, "replace": not options.no_replace}
+    run = api.run_at(task, options.when, args=args, kwargs=kwargs, **given, by=user())
     _answer(console, run)
     values = {"id": run.pk, "task": task, "at": clock(run.scheduled_for)}
     console.say(_("Queued run %(id)d of %(task)s for %(at)s.") % values)
@@ -247,13 +254,15 @@ def run_at(console: Console, options: Namespace) -> None:
 
 
 def _kwargs(options: Namespace) -> Any:
-    if options.kwargs is None:
-        return None
+    return _json(options.kwargs, """--kwargs '{"region": "eu"}'""")
+
+
+def _json(typed: str | None, example: str) -> Any:
     try:
-        return json.loads(options.kwargs)
+        return None if typed is None else json.loads(typed)
     except (ValueError, RecursionError) as error:
-        text = _("""%(typed)s is not JSON: %(error)s. Write --kwargs '{"region": "eu"}'.""")
-        raise ValidationError(text % {"typed": quoted(options.kwargs), "error": error}) from None
+        text = _("%(typed)s is not JSON: %(error)s. Write %(example)s.")
+        raise ValidationError(text % {"typed": quoted(typed), "error": error, "example": example}) from None
 
 
 def retry(console: Console, options: Namespace) -> None:

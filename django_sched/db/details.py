@@ -48,7 +48,7 @@ class RunDetails(NamedTuple):
         return DependencyResolver(Store(), utcnow()).interval(self.task_id, self.scheduled_for)
 
     def last_success(self) -> datetime | None:
-        completed = Run.objects.occurrences().without_own_arguments().completed()
+        completed = Run.objects.without_own_arguments().completed()
         earlier = completed.filter(task=self.task_id, scheduled_for__lt=self.scheduled_for)
         return earlier.order_by("-scheduled_for").values_list("scheduled_for", flat=True).first()
 

@@ -1,15 +1,15 @@
-"""The statements behind `api.run_at`. A site calls it in its requests, so they are written by hand."""
+"""The statements that store one-off runs. A site makes them in its requests, so they are written by hand."""
 
 import json
 from datetime import datetime
+from typing import NamedTuple
 
-from django_sched.db.sql import Sql, Values, instant, to_json
+from django_sched.db.sql import Sql, Values, to_json
 from django_sched.models import Run, RunKey, Task
-from django_sched.vendors.base import quoted
+from django_sched.models.database import batched
+from django_sched.vendors.base import Insert, quoted
 
-KEYS = RunKey._meta.db_table
-ADD_KEY = f'INSERT INTO {KEYS} (task_id, "key", scheduled_for) VALUES (%s, %s, %s)'
-RUN_COLUMNS = (
+PLAIN = (
     "task_id",
     "scheduled_for",
     "key",
@@ -17,87 +17,80 @@ RUN_COLUMNS = (
     "trigger",
     "state",
     "requested_by",
-    "kwargs",
-    "own_kwargs",
+    "priority",
+    "executor",
+    "lock",
+    "lane",
+    "ready_at",
 )
-INTO_RUN = f"INSERT INTO {{run}} ({quoted(*RUN_COLUMNS)})"
-RUN_VALUES = ", ".join(["%s"] * len(RUN_COLUMNS))
-ADD_NEW = f"""WITH keyed AS (
-        INSERT INTO {KEYS} (task_id, "key", scheduled_for) SELECT id, %s, %s FROM {{task}} WHERE id = %s
-        ON CONFLICT DO NOTHING RETURNING 1
-    ) {INTO_RUN} SELECT {RUN_VALUES} FROM keyed ON CONFLICT DO NOTHING RETURNING id"""
-# It deletes the key's run only if the new one can take its place, and adds none while the old one stays.
-ADD_AT_ONCE = f"""WITH replaced AS (
-        DELETE FROM {{run}} r WHERE task_id = %s AND "key" = %s AND due_at IS NULL
-        AND scheduled_for = (SELECT scheduled_for FROM {KEYS} WHERE task_id = %s AND "key" = %s FOR UPDATE)
-        AND NOT EXISTS (
-            SELECT FROM {{run}} WHERE task_id = %s AND "key" = %s AND scheduled_for = %s AND id <> r.id)
-        RETURNING 1
-    ), keyed AS (
-        INSERT INTO {KEYS} (task_id, "key", scheduled_for) SELECT id, %s, %s FROM {{task}} WHERE id = %s
-        ON CONFLICT (task_id, "key") DO UPDATE SET scheduled_for = excluded.scheduled_for
-        WHERE EXISTS (SELECT FROM replaced) RETURNING 1
-    ) {INTO_RUN} SELECT {RUN_VALUES} FROM keyed ON CONFLICT DO NOTHING RETURNING id"""
+JSON = ("args", "kwargs", "own_args", "own_kwargs", "enqueued")
+NEW_RUN = Insert(Run, (*PLAIN, *JSON), key_length=4)
+BATCH_ROWS, BATCH_CHARACTERS = 10_000, 4_000_000
+
+
+class Target(NamedTuple):
+    """A task, with only the fields that it takes to check a run of it."""
+
+    task: Task
+    fans_out: bool
+    version: str | None
+    """Changes with any write to the task's row. None if the database has no such thing."""
 
 
 class OneOffStore:
     def __init__(self) -> None:
         self.sql = Sql()
 
-    def read_task(self, id_or_name: int | str) -> tuple[Task, bool] | None:
-        """The task, with only the fields that are needed to check a one-off run, and whether it fans out."""
+    def read_task(self, id_or_name: int | str) -> Target | None:
         rows = self.sql.select(
-            f"""SELECT id, action, args, kwargs, timezone,
+            f"""SELECT id, action, args, kwargs, timezone, "lock", {self.sql.vendor.ROW_VERSION} AS version,
                 EXISTS (SELECT 1 FROM {{dependency}} WHERE task_id = t.id AND for_each) AS fans_out
             FROM {{task}} t WHERE {"id" if isinstance(id_or_name, int) else "name"} = %s""",
             [id_or_name],
         )
-        for pk, action, args, kwargs, zone, fans_out in rows:
-            task = Task(pk=pk, action=action, args=json.loads(args), kwargs=json.loads(kwargs), timezone=zone)
-            return task, bool(fans_out)
+        for row in rows:
+            arguments = {"args": json.loads(row.args), "kwargs": json.loads(row.kwargs)}
+            task = Task(pk=row.id, action=row.action, timezone=row.timezone, lock=row.lock, **arguments)
+            return Target(task, bool(row.fans_out), row.version)
         return None
 
-    def move_key(self, run: Run) -> datetime | None:
-        """Lock the run's key until the commit, and give it the run's time. Returns the time that it had."""
+    def lock_key(self, task_id: int, key: str, now: datetime) -> None:
+        """Keep others from using this key until the commit."""
         if_stored = self.sql.vendor.ON_CONFLICT_UPDATE.format(key='task_id, "key"')
-        self.sql.execute(
-            f"{ADD_KEY} {if_stored} previous = {KEYS}.scheduled_for, scheduled_for = %s",
-            [run.task_id, run.key, run.scheduled_for, run.scheduled_for],
-        )
-        [previous] = self.sql.column(
-            'SELECT UTC(previous) AS previous FROM {runkey} WHERE task_id = %s AND "key" = %s {for_update}',
-            [run.task_id, run.key],
-        )
-        return instant(previous) if previous else None
-
-    def delete_unseen(self, run: Run, at: datetime) -> bool:
-        """Delete the run with this one's key at that time, unless it has come due. Returns whether it did."""
-        statement = (
-            'DELETE FROM {run} WHERE task_id = %s AND scheduled_for = %s AND "key" = %s AND due_at IS NULL'
-        )
-        return bool(self.sql.execute(statement, [run.task_id, at, run.key]))
+        into = f"INSERT INTO {RunKey._meta.db_table} ({quoted('task_id', 'key', 'used_at')})"
+        self.sql.execute(f"{into} VALUES (%s, %s, %s) {if_stored} used_at = %s", [task_id, key, now, now])
 
     def add(self, run: Run) -> bool:
-        """Store the run and give it its id, unless one with its time and key exists. Needs the key's lock."""
-        [run_id] = self.sql.insert(Run, RUN_COLUMNS, [_values(run)], key=4)
-        return self._saved(run, [run_id] if run_id else [])
+        """Store the run and give it its id, unless one with its time and key exists."""
+        return self._saved(run, *self.sql.insert(Run, NEW_RUN.columns, [_values(run)], NEW_RUN.key_length))
 
-    def add_at_once(self, run: Run, *, may_replace: bool) -> bool:
-        """On PostgreSQL, do the usual case of all the above in one statement. Returns whether it did."""
-        if not self.sql.vendor.writes_in_with:
-            return False
-        task_id, key, at = run.task_id, run.key, run.scheduled_for
-        params = [key, at, task_id, *_values(run)]
-        if not may_replace:  # this statement is quicker to plan
-            return self._saved(run, self.sql.column(ADD_NEW, params))
-        return self._saved(run, self.sql.column(ADD_AT_ONCE, [*[task_id, key] * 3, at, *params]))
+    def add_if_unchanged(self, run: Run, target: Target) -> bool:
+        """Store the run, unless its task has been written since it was read. It is one statement."""
+        select = f"SELECT {', '.join(['%s'] * len(NEW_RUN.columns))} FROM {{task}} t"
+        where = f"id = %s AND {self.sql.vendor.ROW_VERSION} = %s"
+        statement = f"{NEW_RUN.into} {select} WHERE {where} RETURNING id"
+        return self._saved(run, *self.sql.column(statement, [*_values(run), run.task_id, target.version]))
 
-    def _saved(self, run: Run, ids: list[int]) -> bool:
-        if ids:
-            run.pk, run._state.adding, run._state.db = ids[0], False, self.sql.connection.alias
-        return bool(ids)
+    def add_many(self, runs: list[Run]) -> None:
+        """Store runs of one task and time, with keys that are new, and give them their ids."""
+        rows = [_values(run) for run in runs]
+        longest = max(sum(len(text or "") for text in row[len(PLAIN) :]) for row in rows)
+        for batch in batched(rows, min(BATCH_ROWS, BATCH_CHARACTERS // longest)):
+            self.sql.vendor.insert_new(NEW_RUN, batch)
+        same_time = Run.objects.filter(task=runs[0].task_id, scheduled_for=runs[0].scheduled_for)
+        ids = dict(same_time.filter(key__gte=min(run.key for run in runs)).values_list("key", "pk"))
+        for run in runs:
+            self._saved(run, ids[run.key])
+
+    def _saved(self, run: Run, pk: int | None = None) -> bool:
+        if pk:
+            run.pk, run._state.adding, run._state.db = pk, False, self.sql.connection.alias
+        return bool(pk)
 
 
 def _values(run: Run) -> Values:
-    arguments = [None if value is None else to_json(value) for value in (run.kwargs, run.own_kwargs)]
-    return [run.task_id, run.scheduled_for, run.key, 1, "one_off", "pending", run.requested_by, *arguments]
+    values = vars(run)
+    return [
+        *map(values.get, PLAIN),
+        *(None if values[name] is None else to_json(values[name]) for name in JSON),
+    ]

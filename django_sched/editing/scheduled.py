@@ -40,6 +40,11 @@ class Use:
     after: Any
     fields: dict[str, Any]
 
+    @property
+    def is_current(self) -> bool:
+        """It is not if its import failed, or a reload has replaced it."""
+        return getattr(sys.modules.get(self.module), "__spec__", ...) is self.spec
+
 
 _uses: list[Use] = []
 
@@ -62,6 +67,10 @@ def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T],
     return record
 
 
+def latest_use() -> Use | None:
+    """It changes whenever `uses` grows, so it can key a cache."""
+    return _uses[-1] if _uses else None
+
+
 def uses() -> list[Use]:
-    """The uses so far, without those of an import that failed, or that a reload has replaced."""
-    return [use for use in _uses if getattr(sys.modules.get(use.module), "__spec__", ...) is use.spec]
+    return [use for use in _uses if use.is_current]

@@ -80,7 +80,7 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
         return self.filter(own_kwargs__isnull=False)
 
     def without_own_arguments(self) -> Self:
-        return self.filter(own_kwargs__isnull=True)
+        return self.occurrences().filter(own_kwargs__isnull=True)
 
     def so_far(self) -> Self:
         """Without the one-off runs whose time has not come. An index skips them, however many they are."""
@@ -223,6 +223,12 @@ class Run(models.Model):
         ]
         indexes = [
             models.Index(fields=["state", "scheduled_for"], name="sched_run_state"),
+            # For a key's runs, keys by their start, and a task's occurrences among its one-off runs.
+            models.Index(
+                fields=["key", "task", "scheduled_for", "attempt"],
+                name="sched_run_key",
+                opclasses=["varchar_pattern_ops", "int8_ops", "timestamptz_ops", "int4_ops"],
+            ),
             SparseIndex(
                 fields=["state", "lane", "ready_at", "id"],
                 name="sched_run_lane",

@@ -16,6 +16,7 @@ from django.db import models
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, limits, schedules
+from django_sched.actions.kinds import EMPTY, Parameter
 from django_sched.models.database import task_model, utcnow
 from django_sched.models.fields import text_problem
 from django_sched.models.tags import clean_tags
@@ -108,7 +109,7 @@ def localized(name: str, value: Any, timezone: str) -> Any:
 def problems(task: "Task", skip: set[str], fans_out: bool | None) -> dict[str, ValidationError]:
     """An error for each field that has one. A check is left out if a field that it reads is unusable."""
     found: dict[str, ValidationError] = {}
-    call = ("args", "kwargs", "action"), lambda task: _check_call(task, task.kwargs, fans_out)
+    call = ("args", "kwargs", "action"), lambda task: _call(task, fans_out)
     lock = ("lock", "action", "kwargs", "schedule"), lambda task: _lock(task, fans_out)
     for fields, check in [*CHECKS, call, lock, *POLICY_CHECKS]:
         if skip.isdisjoint(fields) and found.keys().isdisjoint(fields):
@@ -261,26 +262,33 @@ def _kwargs(task: "Task") -> None:
     task.kwargs = checked_json(task.kwargs, dict)
 
 
-def checked_kwargs(task: "Task", own: Any, fans_out: bool | None = None) -> dict[str, Any]:
-    """Check the keyword arguments that a run lays over its task's. Returns them as they would be stored."""
-    actions.resolve(task.action)  # a task that only code may enqueue takes no arguments from people
-    cleaned: dict[str, Any] = checked_json(own, dict)
-    _check_call(task, checked_json(task.kwargs | cleaned, dict), fans_out)
-    return cleaned
-
-
-def _check_call(task: "Task", kwargs: dict[str, Any], fans_out: bool | None) -> None:
-    """A task that fans out is passed an item before its `args`. With None, its stored edges decide."""
-    action = action_of(task)
+def _call(task: "Task", fans_out: bool | None) -> None:
+    """A `@manual` task may leave values to its runs, which are checked when they are made."""
+    action, kwargs = action_of(task), task.kwargs
     if fans_out is None:
-        fans_out = bool(task.pk) and task.dependencies.filter(for_each=True).exists()
+        fans_out = bool(task.for_each)
+    if schedules.kind_of(task.schedule) == "manual":
+        if not (task.args or kwargs or fans_out):
+            return
+        filled = [each for each in action.parameters if each.positional][: len(task.args) + fans_out]
+        left = [each for each in action.parameters if each.keyword and each not in filled]
+        kwargs = {each.name: _stand_in(each) for each in left if each.default is EMPTY} | kwargs
+    check_call(action, task.args, kwargs, fans_out=fans_out)
+
+
+def _stand_in(parameter: Parameter | None) -> Any:
+    """A command parses its arguments, so a value that is not known yet must pass as a number or a choice."""
+    return parameter.choices[0] if parameter and parameter.choices else 1
+
+
+def check_call(action: actions.Action, args: list[Any], kwargs: dict[str, Any], *, fans_out: bool) -> None:
+    """A task that fans out is passed an item before its `args`."""
     if not fans_out:
-        action.check_arguments(task.args, kwargs)
+        action.check_arguments(args, kwargs)
         return
-    # A command parses its arguments, so the stand-in for the item must pass as a number or a choice.
-    choices = next((each.choices for each in action.parameters if each.positional), ())
+    item = _stand_in(next((each for each in action.parameters if each.positional), None))
     try:
-        action.check_arguments([choices[0] if choices else 1, *task.args], kwargs)
+        action.check_arguments([item, *args], kwargs)
     except ValidationError as error:
         note = _("With for_each, the item is passed first, before the task's own arguments.")
         raise ValidationError(f"{error.messages[0]} {note}", code=error.code) from None

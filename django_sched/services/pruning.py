@@ -16,7 +16,7 @@ from django_sched.db.dependencies import DependencyResolver
 from django_sched.models import Alert, Cursor, Dependency, Node, PrunedPeriod, Run, RunKey, SetAside, Task
 from django_sched.models.database import DatabaseTime, batched, utcnow
 from django_sched.models.locks import brief_waits
-from django_sched.rules.states import Needs, State
+from django_sched.rules.states import Needs, Reason, State, Trigger
 from django_sched.rules.timing import INSTANT
 from django_sched.services.base import Service, isolating
 from django_sched.vendors import vendor_of
@@ -26,6 +26,7 @@ logger = logging.getLogger("django_sched")
 BATCH = 500
 INTERVAL = timedelta(minutes=10)
 FIRST_AFTER = 2
+ONE_OFFS_KEPT = timedelta(days=1)
 SILENT_NODE = timedelta(hours=1)
 PASSES_UNTIL_TRUSTED = 6
 """A reading of the clock is trusted once this many later passes have not read an earlier time."""
@@ -106,7 +107,7 @@ def prune(now: datetime, go_on: Callable[[], bool] = lambda: True) -> int:
     _delete(Node.objects.filter(seen__lt=DatabaseTime() - SILENT_NODE.total_seconds()))
     for model in (Alert, Cursor, PrunedPeriod, SetAside):
         _delete(model.objects.filter(~Exists(Task.objects.filter(pk=OuterRef("task")))))
-    _delete(RunKey.spent(now))
+    _delete(RunKey.objects.filter(used_at__lt=now))
     for task_ids in batched(_tasks_with_runs(), BATCH):
         for task_id, error in isolating(prune_tasks, task_ids).items():
             logger.warning("The history of task %d cannot be pruned: %s", task_id, str(error).strip())
@@ -169,8 +170,14 @@ def _candidates(task_ids: list[int], now: datetime) -> Iterator[list[Candidate]]
             for (oldest_kept,) in counted.order_by("-scheduled_for").values_list("scheduled_for")[
                 cap - 1 : cap
             ]:
-                yield from _in_batches(counted.filter(scheduled_for__lt=oldest_kept))
+                yield from _in_batches(counted.filter(scheduled_for__lt=oldest_kept).exclude(_spared(now)))
     yield []  # so that the caller rests even when there is nothing to delete
+
+
+def _spared(now: datetime) -> Q:
+    """The one-off runs that the cap does not take. A retry stays, or its failure would seem to be the end."""
+    failed = Q(state=State.FAILED) & ~Q(reason=Reason.CANCELLED)
+    return Q(trigger=Trigger.ONE_OFF) & (failed | Q(attempt__gt=1) | Q(finished_at__gt=now - ONE_OFFS_KEPT))
 
 
 def _in_batches(runs: QuerySet[Run]) -> Iterator[list[Candidate]]:
@@ -210,10 +217,13 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
     task_ids = {task_id for _, task_id, _ in candidates}
     unfinished = Run.objects.so_far().unfinished()
     kept = _latest_times(task_ids)
-    for task_id, at in unfinished.filter(task__in=task_ids).values_list("task", "scheduled_for"):
+    same_times = unfinished.filter(task__in=task_ids, scheduled_for__in={at for _, _, at in candidates})
+    for task_id, at in same_times.values_list("task", "scheduled_for").distinct():
         kept[task_id].add(at)
     dependents = unfinished.filter(task__dependencies__prerequisite__in=task_ids)
-    used = {pk for ids in dependents.values_list("used", flat=True) for pk in ids or ()}
+    used = {
+        pk for ids in dependents.filter(used__isnull=False).values_list("used", flat=True) for pk in ids or ()
+    }
     used |= _successes_before_gaps([pk for pk, _task_id, _at in candidates])
     for pk, task_id, at in candidates:
         if pk in used:  # with its other attempts: alone, a failed one would pass for the last
@@ -234,7 +244,7 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
 
 def _successes_before_gaps(run_ids: list[int]) -> set[int]:
     """Those of these runs that are the `last_success` of a later run, which could yet be retried."""
-    plain = Run.objects.occurrences().without_own_arguments()
+    plain = Run.objects.without_own_arguments()
     later = plain.filter(task=OuterRef("task"), scheduled_for__gt=OuterRef("scheduled_for"))
     following = Subquery(later.order_by("scheduled_for", "-attempt").values("state")[:1])
     states = plain.completed().filter(pk__in=run_ids).values_list("pk", following)
@@ -244,7 +254,7 @@ def _successes_before_gaps(run_ids: list[int]) -> set[int]:
 def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
     """For each task, the times of its latest run, of the latest that was not skipped, and of its success."""
     runs = Run.objects.history().filter(task=OuterRef("pk")).order_by("-scheduled_for")
-    plain = runs.occurrences().without_own_arguments()
+    plain = runs.without_own_arguments()
     wanted = [
         *(runs, runs.exclude(state=State.SKIPPED), runs.completed()),
         runs.occurrences(),  # the input that a `@manual` task gives

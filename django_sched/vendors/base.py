@@ -65,6 +65,8 @@ class Vendor:
     FOR_UPDATE = "FOR UPDATE"
     FOR_SHARE = ""
     ON_CONFLICT_UPDATE = "ON CONFLICT ({key}) DO UPDATE SET"
+    ROW_VERSION = "NULL"
+    """A value that changes with every write to a row of the table `t`."""
     EXACT_COLLATION: str | None = None
     JSON_DEPTH = limits.JSON_DEPTH
     TIMEOUT_OPTIONS: tuple[str, ...] = ()
@@ -74,8 +76,6 @@ class Vendor:
     """Whether the driver, in spite of those options, waits for ever for an answer."""
     waits_long_for_locks = False
     """Whether the server cannot be told to wait as briefly as `LOCK_WAIT`."""
-    writes_in_with = False
-    """Whether a `WITH` clause may write."""
     has_quick_distinct = False
     """Whether DISTINCT jumps from one value to the next in an index, without reading each row."""
     has_server_side_cursors = False
@@ -134,6 +134,12 @@ class Vendor:
                 cursor.execute(text, row)
                 ids.append(cursor.lastrowid if cursor.rowcount else None)
         return ids
+
+    def insert_new(self, insert: Insert, rows: list[Values]) -> None:
+        """Add rows whose keys are known to be free, in as few statements as the driver can."""
+        encoded = self._encode_rows(insert.model, insert.columns, rows)
+        with self.connection.wrap_database_errors:
+            self._cursor().executemany(self.translate(insert.one_row), encoded)
 
     def delete(self, model: Model, ids: Collection[int]) -> None:
         """Delete rows by primary key, without waiting for any other row."""

@@ -23,9 +23,10 @@ class PostgreSQL(Vendor):
     NOW = "date_part('epoch', clock_timestamp())"
     IN_UTC = "({} AT TIME ZONE 'UTC')"
     FOR_SHARE = "FOR KEY SHARE"
+    ROW_VERSION = "t.xmin::text || t.ctid::text"
     TIMEOUT_OPTIONS = ("connect_timeout",)
 
-    can_notify = waits_for_ever = writes_in_with = has_server_side_cursors = True
+    can_notify = waits_for_ever = has_server_side_cursors = True
     _is_pooled = False
     """Whether a pooler lends this session to others between our transactions."""
     _limits: dict[str, Any]
@@ -69,6 +70,11 @@ class PostgreSQL(Vendor):
             for pk, *key in self.run(self.translate(statement), [encoded]).fetchall()
         }
         return [ids.pop(key, None) for key in keys]
+
+    def insert_new(self, insert: Insert, rows: list[Values]) -> None:
+        values = ", ".join(_from_array(insert.model, insert.columns))
+        statement = f"{insert.into} SELECT {values} FROM jsonb_array_elements(%s::jsonb) v"
+        self.run(statement, [to_json(self._encode_rows(insert.model, insert.columns, rows))])
 
     @staticmethod
     @lru_cache(maxsize=8)

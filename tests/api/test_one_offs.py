@@ -109,7 +109,7 @@ def test_bad_input_is_named_and_stores_nothing(arguments, field, cause):
     assert (list(Run.objects.all()), RunKey.objects.count()) == ([kept], 1)
 
 
-@pytest.mark.parametrize("task", ["nobody", "no\0body", 2**70, 404, None, True, basic.echo, [1]])
+@pytest.mark.parametrize("task", ["nobody", "no\0body", 2**70, 404, None, True, [1]])
 def test_an_unknown_task_is_refused(task):
     with pytest.raises(Task.DoesNotExist):
         api.run_at(task, DAY)
@@ -175,8 +175,9 @@ def test_a_cancelled_key_can_be_used_again_for_the_same_time(remind):
         api.retry(run)
 
     again = api.run_at(remind, DAY, key=run.key)
-    assert list(Run.objects.values_list("pk", "state", "scheduled_for")) == [
-        (again.pk, "pending", START + DAY)
+    assert list(Run.objects.order_by("pk").values_list("pk", "state")) == [
+        (run.pk, "failed"),
+        (again.pk, "pending"),
     ]
 
 
@@ -225,14 +226,6 @@ def test_runs_far_ahead_cost_the_scheduler_nothing_and_are_not_the_latest(world,
     api.run_at(remind, 3 * HOUR + timedelta(minutes=1))
     world.advance("3h")
     assert remind.state == "completed"
-
-
-def test_a_key_is_spent_once_its_run_has_ended(world, remind):
-    paused = world.add("paused", enabled=False)
-    for task, when, key in [(remind, HOUR, "done"), (remind, DAY, "later"), (paused, HOUR, "waiting")]:
-        api.run_at(task, when, key=key)
-    world.advance("3h")
-    assert [row.key for row in RunKey.spent(world.now)] == ["done"]
 
 
 def test_the_command_line_schedules_lists_and_cancels(world, remind):
