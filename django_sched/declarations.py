@@ -200,7 +200,7 @@ def store(found: Found) -> list[str]:
         text % {"name": each.task.name, "cause": cause}
         for each in _read().values()
         if not each.retired and each.overridden_fields()
-        for cause in faults(each.task, read(each.task.dependencies.all())).values()
+        for cause in _faults(each.task).values()
     ]
 
 
@@ -247,10 +247,18 @@ def reset(task: TaskRef, fields: Collection[str] | EllipsisType = ...) -> list[s
         if fields is ... and not stored.enabled and "enabled" in names:
             names.remove("enabled")
         values = {**declaration.defaults, "after": declaration.possible_edges()}
+        before = _faults(stored)
         _write(stored, {name: values[name] for name in names})
+        if new := [cause for name, cause in _faults(get_task(stored)).items() if name not in before]:
+            message = _("Nothing was reset, because the task could no longer run. Reset more of it at once.")
+            raise ValidationError([message, *new])
     if isinstance(task, Task):
         task.refresh_from_db()
     return names
+
+
+def _faults(task: Task) -> dict[str, str]:
+    return faults(task, read(task.dependencies.all()))
 
 
 def _read() -> Stored:

@@ -21,8 +21,7 @@ from django.views.debug import SafeExceptionReporterFilter
 
 from django_sched import actions
 from django_sched.actions.kinds import COMMAND_PREFIX, EMPTY, Parameter
-from django_sched.admin.editable import conflict_message
-from django_sched.admin.fields import JSONField, TextField
+from django_sched.admin.fields import JSONField, TextField, Typed
 
 SENT_AS_TEXT: dict[type, tuple[Callable[[str], object], str]] = {
     date: (date.fromisoformat, "2027-03-01"),
@@ -35,8 +34,8 @@ LISTS, OBJECTS = (list, tuple, set, Sequence), (dict, Mapping)
 
 SECRET_NAME = SafeExceptionReporterFilter.hidden_settings
 MASK = SafeExceptionReporterFilter.cleansed_substitute
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)")
-ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^&\s]*)")
+ALSO_SECRET = re.compile(r"pwd|bearer|credential|cookie|://[^/\s]{1,2000}@", re.IGNORECASE)
+"""What Django's pattern lacks, and a URL with a user in it."""
 
 
 class ChoiceField(forms.ChoiceField):
@@ -68,13 +67,16 @@ class ParsedField(forms.CharField):
 
 
 class JSONArgumentField(JSONField):
-    """Blank means no argument, which differs from `[]`, `{}` and `null`."""
+    """Its initial value is text. Blank means no argument, which differs from `[]`, `{}` and `null`."""
 
     def has_changed(self, initial: Any, data: Any) -> bool:
-        is_blank = not (data or "").strip()
-        if is_blank or initial is None:
-            return is_blank != (initial is None)
-        return super().has_changed(initial, data) or (not initial and self.to_python(data) != initial)
+        def meaning(text: Any) -> str:
+            return json.dumps(self.to_python(text), sort_keys=True) if (text or "").strip() else ""
+
+        try:
+            return meaning(initial) != meaning(data)
+        except ValidationError:
+            return True
 
 
 class ContainerField(JSONArgumentField):
@@ -85,7 +87,7 @@ class ContainerField(JSONArgumentField):
         self.kind, self.example = kind, example
 
     def validate(self, value: Any) -> None:
-        if not (value is None or value == self.initial or isinstance(value, self.kind)):
+        if not (value is None or isinstance(value, self.kind)):
             raise ValidationError(_("Write it like this: %s") % self.example)
 
 
@@ -124,6 +126,12 @@ def _choices(parameter: Parameter, kind: Any) -> list[Any]:
     return values if all(isinstance(value, str | int | float) for value in values) else []
 
 
+def _default(parameter: Parameter) -> Any:
+    """The parameter's default, as it would be typed and stored."""
+    default = parameter.default.value if isinstance(parameter.default, Enum) else parameter.default
+    return str(default) if isinstance(default, (*SENT_AS_TEXT, Path)) else default
+
+
 def _field(parameter: Parameter, value: Any) -> forms.Field:
     """A value that is stored already decides too: a field must be able to show it."""
     kind, unset = _type_of(parameter), value is EMPTY
@@ -141,15 +149,18 @@ def _field(parameter: Parameter, value: Any) -> forms.Field:
         lines = not unset and any(mark in value for mark in "\r\n")
         field = TextField(strip=False, widget=forms.Textarea({"rows": 3}) if lines else None)
         hint = "" if kind is str else _("The job gets this %s as text.") % kind.__name__
-    elif (container := get_origin(kind) or kind) in LISTS + OBJECTS:
-        field = ContainerField(list, '["a", 1]') if container in LISTS else ContainerField(dict, '{"a": 1}')
-        hint = _("JSON, such as %s.") % field.example
+    elif (get_origin(kind) or kind) in LISTS and (unset or isinstance(value, list)):
+        field, hint = ContainerField(list, '["a", 1]'), _("JSON, such as %s.") % '["a", 1]'
+    elif (get_origin(kind) or kind) in OBJECTS and (unset or isinstance(value, dict)):
+        field, hint = ContainerField(dict, '{"a": 1}'), _("JSON, such as %s.") % '{"a": 1}'
     else:
         field, hint = (
             AnyField(),
             _('Text, a number, true, false or JSON. For digits as text, use quotes: "42".'),
         )
-    default = parameter.default.value if isinstance(parameter.default, Enum) else parameter.default
+    if isinstance(field, JSONField) and not unset:
+        initial = Typed(json.dumps(value, ensure_ascii=False))
+    default = _default(parameter)
     need = _("Required.") if default is EMPTY else _("Blank means %s.") % Truncator(repr(default)).chars(80)
     field.label, field.initial, field.required = parameter.name, initial, False
     field.help_text = escape(" ".join(filter(None, [parameter.help, hint, need])))
@@ -160,27 +171,20 @@ class ArgumentsForm(forms.Form):
     """Shows some arguments by name. `apply` lays the fields that were changed over a set of arguments."""
 
     prefix = "argument"
+    is_known = False
+    """Whether the action was found."""
 
     def __init__(
-        self,
-        path: str,
-        args: Any,
-        kwargs: Any,
-        data: Any = None,
-        *,
-        takes_item: bool = False,
-        seen: Mapping[str, Any] | None = None,
+        self, path: str, args: Any, kwargs: Any, data: Any = None, *, takes_item: bool = False
     ) -> None:
-        """With `takes_item`, the first parameter gets the item of a fan-out, and so has no field.
-
-        `seen` has the stored values that a conflict has shown to the user since.
-        """
+        """With `takes_item`, the first parameter gets the item of a fan-out, and so has no field."""
         super().__init__(data)
         self.path, self.parameters = path.strip(), list[Parameter]()
+        self.drawn_from = args, kwargs
         self.is_command = self.path.startswith(COMMAND_PREFIX)
         with suppress(ValidationError):
             if isinstance(args, list) and isinstance(kwargs, dict):
-                self.parameters = list(actions.resolve(self.path).parameters)
+                self.parameters, self.is_known = list(actions.resolve(self.path).parameters), True
         if takes_item and self.parameters and self.parameters[0].positional:
             del self.parameters[0]
         self.positional = [each for each in self.parameters if each.positional]
@@ -189,8 +193,6 @@ class ArgumentsForm(forms.Form):
         if self.is_command and self.parameters and not self._can_place(args):
             self.parameters = self.positional = []
         self.shown = self.by_name(args, kwargs) if self.parameters else {}
-        for name, value in (seen or {}).items():
-            self.shown[name] = EMPTY if value is None else value
         for each in self.parameters:
             self.fields[each.name] = _field(each, self.shown.get(each.name, EMPTY))
 
@@ -204,22 +206,21 @@ class ArgumentsForm(forms.Form):
             args = [*args[: size - 1], args[size - 1 :]]
         return dict(zip((each.name for each in self.positional), args, strict=False)) | kwargs
 
-    def check_against(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Adds an error to each changed field whose stored value has changed too. Returns those values."""
-        stored, conflicts = self.by_name(args, kwargs), {}
-        for name in self.changed_data:
-            shown = None if self.shown.get(name) is EMPTY else self.shown.get(name)
-            if stored.get(name) not in (shown, self.cleaned_data.get(name)):
-                conflicts[name] = stored.get(name)
-                self.add_error(name, conflict_message(conflicts[name]))
-        return conflicts
+    def drawn_from_json(self) -> str:
+        return json.dumps(self.drawn_from)
+
+    def typed(self) -> dict[str, Any]:
+        """What its user has typed over the values that the fields were drawn with."""
+        if not self.is_bound:
+            return dict(self.initial)
+        return {name: Typed(self[name].data or "") for name in self.changed_data}
 
     def overrides(self) -> dict[str, Any]:
         """The changed fields as keyword arguments. A field that was emptied gives its parameter's default."""
         found = {}
         for each in self.parameters if self.is_valid() else ():
             if each.name in self.changed_data:
-                found[each.name] = self.cleaned_data[each.name] if self[each.name].data else each.default
+                found[each.name] = self.cleaned_data[each.name] if self[each.name].data else _default(each)
                 if found[each.name] is EMPTY:
                     self.add_error(each.name, _("This field is required."))
         return found
@@ -228,9 +229,13 @@ class ArgumentsForm(forms.Form):
         """An argument that was positional stays so if it can. A blank field takes its argument away."""
         values = self.by_name(args, kwargs)
         for name in self.changed_data:
-            values[name] = self.cleaned_data[name]
-            if not self[name].data:
-                del values[name]
+            in_json, typed = values.pop(name, EMPTY), self.cleaned_data[name] if self[name].data else EMPTY
+            if in_json not in (self.shown.get(name, EMPTY), typed):
+                self.add_error(
+                    name, _("You have also changed it under “Arguments as JSON”. Keep one of the two.")
+                )
+            if typed is not EMPTY:
+                values[name] = typed
         for each in self.parameters:
             if each.default is EMPTY and each.name not in values:
                 self.add_error(each.name, _("This field is required."))
@@ -258,7 +263,7 @@ def describe(path: str, args: Any, kwargs: Any, *, masked: bool) -> str:
 
 
 def mask_arguments(path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Masks what has a name that Django's error reports would hide, however that name is given."""
+    """Masks what Django's error reports would hide, however its name is given."""
     names: list[str] = []
     with suppress(ValidationError):
         names = [each.name for each in actions.resolve(path).parameters if each.positional]
@@ -266,20 +271,13 @@ def mask_arguments(path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def mask(value: Any, name: str = "") -> Any:
-    if SECRET_NAME.search(name):
+    """Masks a whole value if its name, or anything in its text, looks secret."""
+    text = f"{name} {value}" if isinstance(value, str) else name
+    if SECRET_NAME.search(text) or ALSO_SECRET.search(text):
         return MASK
     if isinstance(value, Mapping):
         return {key: mask(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return _mask_list(value)
-    if not isinstance(value, str):
-        return value
-    if (option := value.partition("="))[1] and value.startswith("-") and SECRET_NAME.search(option[0]):
-        return f"{option[0]}={MASK}"
-    value = URL_PASSWORD.sub(rf"\g<1>{MASK}", value)
-    return ASSIGNMENT.sub(
-        lambda found: f"{found[1]}={MASK if SECRET_NAME.search(found[1]) else found[2]}", value
-    )
+    return _mask_list(value) if isinstance(value, list) else value
 
 
 def _mask_list(values: list[Any], names: Sequence[str] = ()) -> list[Any]:

@@ -13,6 +13,7 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.utils import unquote
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import IntegrityError, connections, models, transaction
+from django.forms import Form
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
@@ -33,6 +34,8 @@ else:
 View = Callable[..., HttpResponse]
 
 SEARCH_LENGTH = 300
+FILTER_LOOKUPS = ("exact", "id__exact", "isnull", "isempty", "gte", "lt")
+"""What Django's own filters add to a field's name."""
 ATTEMPTS = 3
 REMEMBERED = timedelta(days=30)
 
@@ -112,6 +115,8 @@ class SchedAdmin(ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     list_per_page = 50
+    linked_lookups: tuple[str, ...] = ()
+    """Those that links to the list use, besides its filters'."""
     change_list_template = "django_sched/admin/list.html"
 
     # Routes
@@ -187,6 +192,21 @@ class SchedAdmin(ModelAdmin):
         if not found:
             raise Http404
         return found
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """Allow only the filters' look-ups. With `?kwargs__icontains=`, a viewer could guess a secret."""
+        allowed = {"id", *self.linked_lookups}
+        for each in self.get_list_filter(request) if request else self.list_filter:
+            spec: Any = each[0] if isinstance(each, tuple | list) else each
+            if isinstance(spec, str):
+                allowed |= {spec, *(f"{spec}__{ending}" for ending in FILTER_LOOKUPS)}
+            else:
+                allowed |= {
+                    getattr(spec, "parameter_name", ""),
+                    *getattr(spec, "form_class", Form).base_fields,
+                }
+        fields = {name for field in self.opts.get_fields() for name in (field.name, f"{field.name}_id")}
+        return lookup in allowed or lookup.partition("__")[0] not in fields
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         if len(search_term) > SEARCH_LENGTH:  # each word adds to the query, and databases have limits

@@ -14,8 +14,8 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_sched.admin.base import atomic_post
-from django_sched.admin.editable import EditableAdmin, MergingForm
-from django_sched.admin.fields import TextField
+from django_sched.admin.editable import EditableAdmin, VersionedForm
+from django_sched.admin.fields import NameField, TextField
 from django_sched.models import Calendar, Task
 from django_sched.models.calendar import FIELDS
 from django_sched.models.database import utcnow
@@ -25,9 +25,9 @@ from django_sched.templatetags.display import local
 YEARS = range(1901, 8999)
 
 
-class CalendarForm(MergingForm):
+class CalendarForm(VersionedForm):
     class Meta:
-        field_classes = {"closed": TextField, "open": TextField}
+        field_classes = {"name": NameField, "closed": TextField, "open": TextField}
         widgets = {name: forms.Textarea({"rows": 3, "class": "sched-code"}) for name in ("closed", "open")}
 
 

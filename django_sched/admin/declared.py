@@ -9,9 +9,9 @@ from django.utils.translation import gettext as _
 
 from django_sched.admin.arguments import mask_arguments
 from django_sched.admin.base import digest
+from django_sched.admin.edges import describe_rows
 from django_sched.models import Declaration, Task
 from django_sched.models.declaration import edge_values, values_of
-from django_sched.models.dependency import EDGE_FIELDS
 
 
 class Override(NamedTuple):
@@ -73,14 +73,5 @@ def _value(value: Any) -> str:
 
 
 def _edges(edges: list[dict[str, Any]], names: dict[int, str]) -> str:
-    def words(edge: dict[str, Any]) -> str:
-        options = [(EDGE_FIELDS[name], value) for name, value in edge.items() if name in EDGE_FIELDS]
-        terms = [
-            str(field.verbose_name if value is True else dict(field.choices or ()).get(value, value))
-            for field, value in options
-            if value != field.get_default()
-        ]
-        details = ", ".join(terms)
-        return f"{names[edge['task']]} ({details})" if details else names[edge["task"]]
-
-    return "; ".join(words(edge) for edge in edges if edge["task"] in names) or _("(none)")
+    rows = {str(edge["task"]): edge for edge in edges if edge["task"] in names}
+    return describe_rows(rows, {key: names[int(key)] for key in rows})

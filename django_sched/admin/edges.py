@@ -1,6 +1,7 @@
-"""A task's prerequisites, as rows of its form. They are merged with other people's edits, like its fields."""
+"""A task's prerequisites, as rows of its form."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,48 +12,46 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from django_sched import limits
-from django_sched.admin.editable import snapshot
 from django_sched.editing.scheduled import Wait
+from django_sched.editing.writer import options_of
 from django_sched.models import Dependency, Task, dependency
-from django_sched.models import database as unreadable
 from django_sched.models.dependency import EDGE_FIELDS
+from django_sched.text.durations import format_duration
 
 if TYPE_CHECKING:
     FormSet = forms.BaseFormSet[Any]
 else:
     FormSet = forms.BaseFormSet
 
-Edges = dict[str, dict[str, Any]]
-"""The options of each prerequisite, by its id, as JSON."""
+DEFAULTS = options_of(Wait(0))
+
+Rows = dict[str, dict[str, Any]]
+"""The options of each prerequisite as the form shows them, by its id."""
 
 
-def edges_of(task: Task) -> Edges:
-    edges = unreadable.read(Dependency.objects.filter(task=task.pk).order_by("pk"))
-    return {str(edge.prerequisite_id): _options(edge) for edge in edges}
+def rows_of(edges: Iterable[Dependency]) -> Rows:
+    return {str(edge.prerequisite_id): _shown(options_of(edge)) for edge in edges}
 
 
-def _options(edge: Dependency) -> dict[str, Any]:
-    return {name: value for name, value in snapshot(edge).items() if name in EDGE_FIELDS}
+def _shown(options: dict[str, Any]) -> dict[str, Any]:
+    delay = options["delay"] or None
+    return options | {"delay": format_duration(delay) if isinstance(delay, timedelta) else delay}
 
 
-def _values(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: EDGE_FIELDS[name].to_python(value) for name, value in options.items()}
+def describe_rows(rows: Rows, names: Mapping[str, str]) -> str:
+    """Such as "extract (give up waiting after: 2h); load"."""
 
+    def words(name: str, value: Any) -> str:
+        field = EDGE_FIELDS[name]
+        label, choices = str(field.verbose_name), dict(field.choices or ())
+        return label if value is True else f"{label}: {choices.get(value, value)}"
 
-def merge(shown: Edges, typed: Edges, stored: Edges) -> tuple[Edges, list[str]]:
-    """The stored edges with the user's changes, and the ids of those that both sides changed differently."""
-    merged, conflicts = dict(stored), []
-    for key in shown | typed:
-        before, ours, theirs = shown.get(key), typed.get(key), stored.get(key)
-        if ours in (before, theirs):
-            continue
-        if theirs != before:
-            conflicts.append(key)
-        elif ours is None:
-            del merged[key]
-        else:
-            merged[key] = ours
-    return merged, conflicts
+    described = []
+    for key, row in rows.items():
+        options = [words(name, row[name]) for name in EDGE_FIELDS if row[name] != DEFAULTS[name]]
+        name = names.get(key, _("a deleted task"))
+        described.append(f"{name} ({', '.join(options)})" if options else name)
+    return "; ".join(described) or _("(none)")
 
 
 class PrerequisiteSelect(AutocompleteSelect):
@@ -76,86 +75,75 @@ class EdgeForm(forms.Form):
             field.required = False
             self.fields[name] = field
 
+    def clean_delay(self) -> Any:
+        if (delay := self.cleaned_data["delay"]) == timedelta(0):
+            raise ValidationError(_("Use a limit above zero, such as 1s, or leave it blank."))
+        return delay
+
     def clean(self) -> None:
-        if self.errors or (key := self.cleaned_data["prerequisite"]) in self.names:
-            return
-        if key and key != self.initial.get("prerequisite"):
+        key = self.cleaned_data.get("prerequisite")
+        if key and key not in self.names:
             self.add_error("prerequisite", _("That task has been deleted."))
-        elif not key and self.cleaned_data["delay"]:
+        elif not key and self.row() != DEFAULTS:
             self.add_error("prerequisite", _("Choose a task."))
 
-    def options(self) -> dict[str, Any]:
-        return _options(
-            Dependency(**{name: value for name in EDGE_FIELDS if (value := self.cleaned_data[name])})
-        )
+    def row(self) -> dict[str, Any]:
+        """Its options. One that is not valid is given as it was typed."""
+        typed = {name: self.cleaned_data.get(name, self[name].data) for name in EDGE_FIELDS}
+        return _shown({name: value or DEFAULTS[name] for name, value in typed.items()})
 
 
 class BaseEdgeFormSet(FormSet):
     """Rows are matched with stored edges by their prerequisite, so they need no ids."""
 
-    def __init__(self, data: Any, site: AdminSite, shown: Edges, stored: Edges) -> None:
-        initial = [{"prerequisite": key, **_values(options)} for key, options in shown.items()]
-        super().__init__(data, prefix="dependencies", initial=initial)
-        self.site, self.shown, self.stored, self.merged = site, shown, stored, stored
-
-    @cached_property
-    def names(self) -> dict[str, str]:
+    def __init__(self, data: Any, site: AdminSite, rows: Rows, others: Iterable[str] = ()) -> None:
+        """`rows` are what an unbound one shows. `others` are further ids whose `names` are wanted."""
+        initial = [{"prerequisite": key, **row} for key, row in rows.items()]
+        super().__init__(data, prefix="dependencies", initial=None if data is not None else initial)
+        self.site, self.rows = site, rows
         typed = [value for name, value in self.data.items() if name.endswith("-prerequisite")]
-        ids = [int(key) for key in [*self.shown, *typed] if key.isdecimal() and len(key) < 19]
-        return {str(pk): name for pk, name in Task.objects.filter(pk__in=ids).values_list("pk", "name")}
+        ids = [int(key) for key in [*rows, *others, *typed] if key.isdecimal() and len(key) < 19]
+        self.names = {str(pk): name for pk, name in Task.objects.filter(pk__in=ids).values_list("pk", "name")}
 
     def get_form_kwargs(self, index: int | None) -> dict[str, Any]:
-        return {"site": self.site, "names": self.names}
+        return {"site": self.site, "names": self.names, "empty_permitted": False}
 
-    def is_changed(self) -> bool:
-        return self.merged != self.stored
+    @cached_property
+    def kept(self) -> dict[str, EdgeForm]:
+        """The bound forms that name a task and are not to be deleted, by its id."""
+        kept: dict[str, EdgeForm] = {}
+        for form in self.forms:
+            form.is_valid()
+            key = (form["prerequisite"].data or "").strip()
+            if key and not form.cleaned_data.get("DELETE") and kept.setdefault(key, form) is not form:
+                form.add_error("prerequisite", _("%s is listed twice.") % self.names.get(key, key))
+        return kept
+
+    def typed_rows(self) -> Rows:
+        return {key: form.row() for key, form in self.kept.items()}
 
     def waits(self) -> list[Wait]:
-        return [Wait(int(key), **_values(options)) for key, options in self.merged.items()]
+        """The typed prerequisites, with the options that are valid."""
+        return [
+            Wait(int(key), **{name: value for name in EDGE_FIELDS if (value := form.cleaned_data.get(name))})
+            for key, form in self.kept.items()
+            if key in self.names
+        ]
 
     def fans_out(self) -> bool:
         """Whether the rows, as they are on the page, make the task a fan-out."""
         return any(form["for_each"].value() and not form["DELETE"].value() for form in self.forms)
 
-    def check(self, task: Task) -> None:
-        """Merges the rows with the stored edges, and adds an error for each conflict or cycle."""
-        if not self.is_valid():
-            return
-        rows: dict[str, EdgeForm] = {}
-        for form in self.forms:
-            if (key := form.cleaned_data.get("prerequisite")) and not form.cleaned_data.get("DELETE"):
-                if key in rows:
-                    form.add_error("prerequisite", _("%s is listed twice.") % self.names.get(key, key))
-                rows.setdefault(key, form)
-        typed = {key: form.options() for key, form in rows.items()}
-        self.merged, conflicts = merge(self.shown, typed, self.stored)
-        self._report(conflicts)
-        if task.pk and self._cycle(task, self.merged):
-            for key in self.merged.keys() - self.stored.keys():
-                if error := self._cycle(task, [key]):
-                    rows[key].add_error("prerequisite", error)
+    def refuse_cycles(self, task: Task) -> None:
+        """Only a new prerequisite of a stored task can close one, so no other is worth the graph's lock."""
+        for key in (self.kept.keys() & self.names.keys()) - self.rows.keys() if task.pk else ():
+            try:
+                dependency.lock_and_check({task.pk: [int(key)]})
+            except ValidationError as error:
+                self.kept[key].add_error("prerequisite", error)
 
     def has_errors(self) -> bool:
         return any(self.errors) or bool(self.non_form_errors())
-
-    def _report(self, conflicts: Iterable[str]) -> None:
-        for key in conflicts:
-            if theirs := self.stored.get(key):
-                self.shown[key] = theirs
-                text = _("Someone else has set %(name)s to “%(options)s”. Save again to use yours.")
-            else:
-                del self.shown[key]
-                text = _("Someone else has removed the prerequisite %(name)s. Save again to put it back.")
-            options = ", ".join(filter(None, (theirs or {}).values()))
-            self.non_form_errors().append(text % {"name": self.names.get(key, key), "options": options})
-
-    def _cycle(self, task: Task, keys: Collection[str]) -> ValidationError | None:
-        try:
-            if not self.stored.keys() >= set(keys):  # only a new prerequisite is worth the lock
-                dependency.lock_and_check({task.pk: [int(key) for key in keys]})
-        except ValidationError as error:
-            return error
-        return None
 
 
 EdgeFormSet: Any = forms.formset_factory(

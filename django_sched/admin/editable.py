@@ -1,93 +1,109 @@
-"""Editing that writes only what its user changed, however long the form was open."""
+"""Editing that saves what is on the screen, and only if the row has not changed since it was drawn."""
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django import forms
+from django.conf import settings
 from django.core import signing
 from django.db import models
-from django.http import HttpRequest
-from django.utils.text import Truncator
-from django.utils.translation import gettext as _
+from django.http import HttpRequest, QueryDict
+from django.utils import timezone
 
 from django_sched.admin.base import ConcurrentEdit, SchedAdmin
-from django_sched.models import database as unreadable
+from django_sched.admin.fields import in_words
 from django_sched.models import locks
+from django_sched.models.database import read
 
 if TYPE_CHECKING:
     ModelForm = forms.ModelForm[Any]
 else:
     ModelForm = forms.ModelForm
 
-Snapshot = dict[str, Any]
+Version = dict[str, Any]
+"""The values that people edit, as JSON."""
 SALT = "django_sched.admin.editable"
 
 
-def snapshot(obj: models.Model) -> Snapshot:
-    """The values that people edit, as JSON."""
-    return {
-        field.name: None if field.value_from_object(obj) is None else deepcopy(field.value_to_string(obj))
-        for field in obj._meta.fields
-        if field.editable and not field.primary_key
-    }
+class Change(NamedTuple):
+    """In the form's own words."""
+
+    label: str
+    before: str
+    after: str
 
 
-def conflict_message(theirs: Any) -> str:
-    value = f"“{Truncator(str(theirs)).chars(200)}”" if theirs not in (None, "") else _("blank")
-    return (
-        _("Someone else has changed this to %s since you opened the form. Save again to use yours.") % value
-    )
+class VersionedForm(ModelForm):
+    """Its page carries the version that it was drawn from.
 
-
-class MergingForm(ModelForm):
-    """Compares three versions of each field: the one that the form showed, the typed one and the stored one.
-
-    A field that was left alone keeps its stored value. One that both sides changed is an error, once.
+    If the row has changed since, nothing is saved. The form is drawn again from the stored row, with the
+    user's own changes typed into it, and lists `their_changes` and `own_changes`.
     """
+
+    is_stale = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.stored = self.take_snapshot(self.instance) if self.instance.pk else {}
-        self.stored_initial = dict(self.initial)
-        self.shown, self.is_expired = deepcopy(self.stored), False
-        if self.stored and self.data.get("_shown"):
+        self.stored = self.shown = self.version_of(self.instance) if self.instance.pk else {}
+        if self.stored and (token := self.data.get("_shown")):
             try:
-                self.shown |= signing.loads(self.data["_shown"], salt=SALT)
-            except signing.BadSignature:  # SECRET_KEY has changed
-                self.is_expired = True
-        for field in self.instance._meta.fields:
-            if field.name in self.shown:
-                self.initial[field.name] = field.to_python(self.shown[field.name])
-        for name, box in self.fields.items():
-            # A one-line box cannot hold a line break, and losing one must not count as an edit.
-            if isinstance(box.widget, forms.TextInput) and isinstance(text := self.initial.get(name), str):
-                self.initial[name] = " ".join(text.splitlines()).strip()
+                self.shown = self.stored | signing.loads(token, salt=SALT)
+                self.is_stale = self.shown != self.stored
+            except signing.BadSignature:  # SECRET_KEY has changed, so it may be of any version
+                self.is_stale = True
+        for field in self.fields.values():
+            field.show_hidden_initial = False  # "changed" means changed from the stored version
+        self.initial.update(self._initial(self.stored))
+        self.their_changes, self.own_changes = list[Change](), list[Change]()
+        self.add_parts()
+        if self.is_stale:
+            self.start_again()
 
-    def take_snapshot(self, obj: Any) -> Snapshot:
-        return snapshot(obj)
+    def add_parts(self) -> None:
+        """Adjust the fields, and make the forms that are drawn inside this one."""
 
-    def shown_token(self) -> str:
-        return signing.dumps(self.shown, salt=SALT, compress=True)
+    def version_of(self, obj: Any) -> Version:
+        return {
+            field.name: None if field.value_from_object(obj) is None else deepcopy(field.value_to_string(obj))
+            for field in obj._meta.fields
+            if field.editable and not field.primary_key
+        }
+
+    def version_token(self) -> str:
+        return signing.dumps(self.stored, salt=SALT, compress=True)
+
+    def _initial(self, version: Version) -> dict[str, Any]:
+        fields = (field for field in self.instance._meta.fields if field.name in version.keys() & self.fields)
+        return {field.name: self.as_shown(field, field.to_python(version[field.name])) for field in fields}
+
+    def as_shown(self, field: "models.Field[Any, Any]", value: Any) -> Any:
+        """The value as its widget holds it. What a widget cannot hold must not count as an edit."""
+        if isinstance(value, str) and isinstance(self.fields[field.name].widget, forms.TextInput):
+            return " ".join(value.splitlines()).strip()
+        if isinstance(value, datetime):
+            return (value if settings.USE_TZ else timezone.make_naive(value)).replace(microsecond=0)
+        return value
+
+    def start_again(self) -> None:
+        """Turn this into an unbound form of the stored row, in which the user's changes are typed."""
+        for name, shown in self._initial(self.shown).items():
+            field, stored = self.fields[name], self.initial[name]
+            typed = field.widget.value_from_datadict(self.data, self.files, self.add_prefix(name))
+            before = in_words(field, shown)
+            if self.stored[name] != self.shown[name]:
+                self.their_changes.append(Change(str(field.label), before, in_words(field, stored)))
+            if field.has_changed(shown, typed):
+                self.initial[name] = field.bound_data(typed, shown)
+                self.own_changes.append(Change(str(field.label), before, in_words(field, self.initial[name])))
+        self.is_bound, self.data = False, QueryDict()
 
     def clean(self) -> Any:
-        if self.is_expired:
-            self.add_error(
-                None, _("This form is too old to tell what you changed. Check it, and save again.")
-            )
-        for name in self.fields.keys() & self.stored.keys():
-            field, theirs = self.fields[name], self.stored_initial.get(name)
-            if name not in self.changed_data:
-                self.errors.pop(name, None)
-                self.cleaned_data[name] = getattr(self.instance, name)
-            elif self.stored[name] != self.shown[name] and field.has_changed(theirs, self[name].data):
-                self.add_error(name, conflict_message(field.prepare_value(theirs)))
-                self.shown[name] = self.stored[name]
+        for name in (self.fields.keys() & self.stored.keys()) - {*self.changed_data}:
+            self.errors.pop(name, None)
+            self.cleaned_data[name] = getattr(self.instance, name)  # a widget may show less than is stored
         return super().clean()
-
-    def changes(self) -> list[str]:
-        """The keys of the snapshot that saving changes."""
-        return [name for name, value in snapshot(self.instance).items() if value != self.stored[name]]
 
     def write(self, stored: Any, names: Iterable[str]) -> None:
         """Store a new object, or else these fields over the `stored` one, which is locked."""
@@ -95,7 +111,7 @@ class MergingForm(ModelForm):
 
 
 class EditableAdmin(SchedAdmin):
-    """For a model whose form is a `MergingForm`."""
+    """For a model whose form is a `VersionedForm`."""
 
     change_form_template = "django_sched/admin/form.html"
 
@@ -104,17 +120,14 @@ class EditableAdmin(SchedAdmin):
             rows = self.get_queryset(request).filter(**{from_field or "pk": object_id})
         except (forms.ValidationError, ValueError):
             return None
-        return next(iter(unreadable.read(rows)), None)
+        return next(iter(read(rows)), None)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         if not change:
             form.write(obj, ())
             return
-        changes = form.changes()
-        row = locks.for_update(self.model.objects.filter(pk=obj.pk))
-        if not (stored := next(iter(unreadable.read(row)), None)):
+        stored = next(iter(read(locks.for_update(self.model.objects.filter(pk=obj.pk)))), None)
+        if not stored or form.version_of(stored) != form.stored:
             raise ConcurrentEdit
-        current = form.take_snapshot(stored)
-        if any(current[name] != form.stored[name] for name in changes):
-            raise ConcurrentEdit
-        form.write(stored, {*snapshot(obj).keys() & changes, *getattr(obj, "unreadable", ())})
+        changed = {name for name, value in form.version_of(obj).items() if value != form.stored[name]}
+        form.write(stored, {*changed, *getattr(obj, "unreadable", ())})

@@ -5,15 +5,19 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from django import forms
 from django.contrib import admin
 from django.core.exceptions import ValidationError
+from django.forms.utils import to_current_timezone
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
+
+from django_sched.text.user_input import visible
 
 
 class SuggestingInput(forms.TextInput):
@@ -53,7 +57,31 @@ class TextField(forms.CharField):
         return bool(self.to_python(initial) != self.to_python(data))
 
 
-class _Typed(str):
+class NameField(forms.CharField):
+    """A name without the invisible characters that pasting brings. They would make it a lookalike."""
+
+    def to_python(self, value: Any) -> Any:
+        return visible(super().to_python(value) or "")
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return bool(self.to_python(initial) != self.to_python(data))
+
+
+def in_words(field: forms.Field, value: Any) -> str:
+    """A field's initial or typed value, as someone would read it out from the form."""
+    if isinstance(field, forms.BooleanField):
+        return _("Yes") if value else _("No")
+    if isinstance(field, forms.ChoiceField):
+        choices: Any = field.choices
+        return next((str(label) for key, label in choices if str(key) == str(value or "")), str(value))
+    shown = field.prepare_value(value)
+    if isinstance(shown, datetime):
+        shown = f"{to_current_timezone(shown):%Y-%m-%d %H:%M:%S}"
+    text = " ".join(filter(None, shown)) if isinstance(shown, list) else str("" if shown is None else shown)
+    return text.strip() or _("(blank)")
+
+
+class Typed(str):
     """Input, to be shown again just as it was typed."""
 
 
@@ -64,10 +92,10 @@ class JSONField(forms.Field):
         super().__init__(**kwargs)
 
     def bound_data(self, data: Any, initial: Any) -> Any:
-        return _Typed(data or "")
+        return Typed(data or "")
 
     def prepare_value(self, value: Any) -> Any:
-        return value if value is None or isinstance(value, _Typed) else json.dumps(value, ensure_ascii=False)
+        return value if value is None or isinstance(value, Typed) else json.dumps(value, ensure_ascii=False)
 
     def to_python(self, value: Any) -> Any:
         if not (text := (value or "").strip()):

@@ -1,6 +1,8 @@
 """The form in which a task is added or edited."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 from zoneinfo import available_timezones
@@ -17,11 +19,20 @@ from django.utils.translation import gettext
 from django_sched import actions, conf
 from django_sched.admin.arguments import ArgumentsForm
 from django_sched.admin.base import ConcurrentEdit
-from django_sched.admin.edges import EdgeFormSet, edges_of
-from django_sched.admin.editable import MergingForm, Snapshot
-from django_sched.admin.fields import JSONField, SuggestingInput, TextField, date_and_time, options
+from django_sched.admin.edges import EdgeFormSet, describe_rows, rows_of
+from django_sched.admin.editable import Change, Version, VersionedForm
+from django_sched.admin.fields import (
+    JSONField,
+    NameField,
+    SuggestingInput,
+    TextField,
+    date_and_time,
+    in_words,
+    options,
+)
 from django_sched.editing import checking, writer
-from django_sched.models import Task
+from django_sched.models import Dependency, Task
+from django_sched.models.database import read
 
 DEFAULTED = ("catch_up", "retries", "retry_delay", "priority", "on_closed_day")
 """The folded-away fields that the model requires."""
@@ -40,13 +51,19 @@ def _zones() -> str:
     return options(sorted(available_timezones() - {"localtime"}))
 
 
-class TaskForm(MergingForm):
+class TaskForm(VersionedForm):
     """A task's fields, with a form for its `arguments` and a formset for its `edges`."""
 
     admin_site: AdminSite
 
     class Meta:
-        field_classes = {"description": TextField, "args": JSONField, "kwargs": JSONField}
+        field_classes = {
+            "name": NameField,
+            "group": NameField,
+            "description": TextField,
+            "args": JSONField,
+            "kwargs": JSONField,
+        }
         widgets = {
             "action": SuggestingInput(_actions),
             "on_timeout": SuggestingInput(_actions),
@@ -63,8 +80,7 @@ class TaskForm(MergingForm):
             "ends_at": date_and_time(),
         }
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def add_parts(self) -> None:
         for name in self.fields.keys() & DEFAULTED:
             self.fields[name].required = False
         if "timezone" in self.fields:
@@ -72,47 +88,76 @@ class TaskForm(MergingForm):
         for name in self.fields.keys() & {"starts_at", "ends_at"}:
             zone = timezone.get_current_timezone() if settings.USE_TZ else timezone.get_default_timezone()
             self.fields[name].help_text = format_html(gettext("In {zone}."), zone=zone)
-            if self.initial.get(name) and not settings.USE_TZ:  # the model's are aware even then
-                self.initial[name] = timezone.make_naive(self.initial[name], zone)
+        rows = self.stored.get("after", {})
         data = self.data if self.is_bound else None
-        self.edges = EdgeFormSet(
-            data, self.admin_site, self.shown.get("after", {}), self.stored.get("after", {})
-        )
+        self.edges = EdgeFormSet(data, self.admin_site, rows, self.shown.get("after", {}))
         self.arguments = self._arguments_form()
 
     def _arguments_form(self) -> ArgumentsForm:
         """Bound to the fields that the page had, unless they are of another action and were left alone."""
-        shown = self.initial.get("args") or [], self.initial.get("kwargs") or {}
+        stored = self.initial.get("args") or [], self.initial.get("kwargs") or {}
         if not self.fields.keys() >= {"args", "kwargs"}:
-            return ArgumentsForm("", *shown)
+            return ArgumentsForm("", *stored)
         action = self.data.get("action", self.initial.get("action", "")).strip()
         takes_item = self.edges.fans_out()
-        drawn = ArgumentsForm(
-            self.data.get("_drawn_for", ""),
-            *shown,
-            data=self.data,
-            takes_item=takes_item,
-            seen=self.shown.get("seen"),
-        )
+        try:
+            args, kwargs = json.loads(self.data.get("_drawn_from", ""))
+        except (ValueError, TypeError, RecursionError):
+            args, kwargs = stored
+        drawn = ArgumentsForm(self.data.get("_drawn_for", ""), args, kwargs, self.data, takes_item=takes_item)
         if self.is_bound and (drawn.path == action or drawn.has_changed()):
             return drawn
-        return ArgumentsForm(action, *shown, takes_item=takes_item)
+        return ArgumentsForm(action, args, kwargs, takes_item=takes_item)
 
     @property
     def media(self) -> Any:
         return super().media + self.edges.media
 
-    def take_snapshot(self, obj: Any) -> Snapshot:
-        return super().take_snapshot(obj) | {"after": edges_of(obj)}
+    def version_of(self, obj: Any) -> Version:
+        edges = read(Dependency.objects.filter(task=obj.pk).order_by("pk"))
+        return super().version_of(obj) | {"after": rows_of(edges)}
 
-    def changes(self) -> list[str]:
-        return super().changes() + ["after"] * self.edges.is_changed()
+    def start_again(self) -> None:
+        super().start_again()
+        self._start_edges_again()
+        self._start_arguments_again()
+
+    def _start_edges_again(self) -> None:
+        shown, stored, typed = self.shown["after"], self.stored["after"], self.edges.typed_rows()
+        label, describe = gettext("Prerequisites"), partial(describe_rows, names=self.edges.names)
+        for changes, rows in ((self.their_changes, stored), (self.own_changes, typed)):
+            if rows != shown:
+                changes.append(Change(label, describe(shown), describe(rows)))
+        not_removed = {key: row for key, row in stored.items() if key in typed or key not in shown}
+        changed = {key: row for key, row in typed.items() if row != shown.get(key)}
+        self.edges = EdgeFormSet(None, self.admin_site, not_removed | changed)
+
+    def _start_arguments_again(self) -> None:
+        """Draw the fields from what the JSON boxes now hold, so that the two agree."""
+        old, typed = self.arguments, self.arguments.typed()
+        boxes = {name: self.initial.get(name) for name in ("args", "kwargs")}
+        for name in boxes.keys() & self.fields.keys():
+            with suppress(ValidationError):
+                boxes[name] = self.fields[name].to_python(self.fields[name].prepare_value(boxes[name]))
+        action, takes_item = str(self.initial.get("action", "")), self.edges.fans_out()
+        self.arguments = ArgumentsForm(
+            action, boxes["args"] or [], boxes["kwargs"] or {}, takes_item=takes_item
+        )
+        if typed and not self.arguments.fields:  # the action is mistyped
+            self.arguments = ArgumentsForm(old.path, *old.drawn_from, takes_item=takes_item)
+        self.arguments.initial = typed
+        for name, value in typed.items():
+            field = old.fields[name]
+            self.own_changes.append(Change(name, in_words(field, field.initial), in_words(field, value)))
+
+    def edges_changed(self) -> bool:
+        return bool(self.edges.typed_rows() != self.stored.get("after", {}))
 
     def other_changes(self) -> list[str]:
         """For the history: what changed outside the task's own fields."""
         changed = {
             gettext("Arguments"): self.arguments.is_bound and self.arguments.has_changed(),
-            gettext("Prerequisites"): self.edges.is_changed(),
+            gettext("Prerequisites"): self.edges_changed(),
         }
         return [label for label in changed if changed[label]]
 
@@ -125,7 +170,7 @@ class TaskForm(MergingForm):
                 self.cleaned_data[name] = at.replace(tzinfo=timezone.get_default_timezone())
         super().clean()
         self._clean_arguments()
-        self.edges.check(self.instance)
+        self.edges.refuse_cycles(self.instance)
         return self.cleaned_data
 
     def _post_clean(self) -> None:
@@ -144,7 +189,7 @@ class TaskForm(MergingForm):
             self.add_error(None, gettext("Check the prerequisites."))
 
     def write(self, stored: Task, names: Iterable[str]) -> None:
-        after = self.edges.waits() if self.edges.is_changed() else None
+        after = self.edges.waits() if self.edges_changed() else None
         try:
             writer.write([writer.Edit(stored, {name: getattr(self.instance, name) for name in names}, after)])
         except ValidationError as error:
@@ -158,10 +203,7 @@ class TaskForm(MergingForm):
         args, kwargs = typed.get("args") or [], typed.get("kwargs") or {}
         has_json = typed.keys() >= {"args", "kwargs"} and isinstance(args, list) and isinstance(kwargs, dict)
         if form.is_valid() and has_json:
-            if self.stored and (conflicts := form.check_against(self.instance.args, self.instance.kwargs)):
-                self.shown["seen"] = self.shown.get("seen", {}) | conflicts
-            else:
-                typed["args"], typed["kwargs"] = form.apply(args, kwargs)
+            typed["args"], typed["kwargs"] = form.apply(args, kwargs)
         if form.errors:
             self.add_error(None, gettext("Check the arguments."))
 

@@ -109,6 +109,10 @@ class Pipeline:
 def occurrence(run: Run, pipeline: Pipeline) -> dict[int, Run]:
     """By task, the runs that belong with this one. For a part, they are those of its step."""
     runs = history.light("used").without_parts().filter(task__in=pipeline.shown).order_by("attempt")
+    same = Run.objects.filter(task=run.task_id, scheduled_for=run.scheduled_for, key=run.key)
+    if later := same.filter(attempt__gt=run.attempt).order_by("attempt").only("due_at").first():
+        # Show things as they stood before that attempt.
+        runs = runs.filter(Q(finished_at__lt=later.due_at) if later.due_at else Q(pk__lt=later.pk))
     chosen = {each.task_id: each for each in runs.filter(scheduled_for=run.scheduled_for, key=run.step_key)}
     if run.part is None:
         chosen[run.task_id] = run

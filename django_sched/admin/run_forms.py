@@ -8,6 +8,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import api
+from django_sched.admin import graph
 from django_sched.admin.arguments import ArgumentsForm
 from django_sched.admin.base import digest
 from django_sched.admin.fields import JSONField
@@ -27,6 +28,8 @@ class RunNowForm(forms.Form):
 
     def __init__(self, task: Task, data: Any) -> None:
         super().__init__(data)
+        dependents = Task.objects.filter(dependencies__prerequisite=task, enabled=True)
+        self.followers = Task.objects.filter(pk__in=graph.followers(dependents)).only("name").order_by("name")
         if not task.dependencies.exists():
             del self.fields["ignore_prerequisites"]
         self.arguments = ArgumentsForm(

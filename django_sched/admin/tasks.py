@@ -57,7 +57,7 @@ class TaskAdmin(EditableAdmin):
                 "classes": ["collapse"],
                 "fields": ["args", "kwargs"],
                 "description": gettext_lazy(
-                    "All the arguments. A field under Arguments that you change wins over these."
+                    "All the arguments, also those that have no field. Change each in one place only."
                 ),
             },
         ),

@@ -14,6 +14,10 @@ from django.utils.translation import gettext as _
 
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+_NEEDLESS = re.compile(
+    r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+    r"|(?<![^\x00-\x7f])[\u200c\u200d]+|[\u200c\u200d]+(?![^\x00-\x7f])"
+)
 _PUNCTUATION = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
     | dict.fromkeys("\u2217\u204e", "*")
@@ -42,6 +46,11 @@ def tidy(text: str) -> str:
 def trim(text: str) -> str:
     """Without the spaces and invisible characters that pasting leaves at its ends."""
     return text.strip().strip(_INVISIBLE).strip()
+
+
+def visible(text: str) -> str:
+    """Without invisible characters, and with plain spaces. The joiners in emoji and in Persian words stay."""
+    return _NEEDLESS.sub("", text).replace("\u00a0", " ").strip()
 
 
 def without_colour(text: str) -> str:

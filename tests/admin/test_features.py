@@ -136,7 +136,7 @@ def test_a_calendar_shows_its_year_and_moves_its_tasks(world, admin_client):
     assert page.follow("Used by 1 task").response.context["cl"].result_list == [task]
     assert "Wed 1 Jan" in page.follow("2031 ›").words  # noqa: RUF001
     api.add_calendar("Office", country="DE", closed=["2030-01-02"], weekdays="mon-sat")
-    page.press("Save", closed="2030-01-02..2030-01-04")
+    page.press("Save", closed="2030-01-02..2030-01-04").press("Save")  # the first is a conflict
     assert api.get_task(task).next_run_at.day == 5
     assert "protected" in words(admin_client.post(url("calendar_delete", calendar), {"post": "yes"}))
     assert Task.objects.get().calendar == calendar

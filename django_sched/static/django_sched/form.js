@@ -1,11 +1,20 @@
 "use strict";
-// While a task is typed: its action's signature and arguments, its next times, and its prerequisites.
+// Leaving a form that has unsaved typing needs a yes.
 {
+  const form = document.querySelector(".sched-form");
+  // The autocomplete tells only jQuery.
+  django.jQuery(form).on("input change", () => (form.dataset.edited = ""));
+  addEventListener("submit", (event) => event.defaultPrevented || delete form.dataset.edited);
+  addEventListener("beforeunload", (event) => "edited" in form.dataset && event.preventDefault());
+}
+
+// While a task is typed: its action's signature and arguments, its next times, and its prerequisites.
+if (document.querySelector("[data-preview]")) {
   const { preview, arguments: argumentsUrl, task, unsaved } = document.querySelector("[data-preview]").dataset;
   const form = document.getElementById("task_form");
   const PREVIEWED = /^(schedule|timezone|enabled|once|jitter|calendar|on_closed_day|(starts|ends)_at_\d)$/;
   const RETRY_MS = 3000;
-  let timer;
+  let timer, calendarEdits = 0;
 
   function describeAction() {
     const { action } = form.elements;
@@ -20,7 +29,7 @@
 
   function previewUrl() {
     const typed = new FormData(form);
-    const query = new URLSearchParams([["task", task], ["typed", ""], ...[...typed].filter(([name]) => PREVIEWED.test(name))]);
+    const query = new URLSearchParams([["task", task], ["typed", calendarEdits], ...[...typed].filter(([name]) => PREVIEWED.test(name))]);
     for (const [name, value] of typed) {
       const row = name.match(/^(dependencies-\d+-)prerequisite$/)?.[1];
       if (!row || !value || typed.has(`${row}DELETE`)) continue;
@@ -60,9 +69,11 @@
   }
   const loadPreview = latest((page) => djangoSched.update([...page.body.children].map(({ id }) => document.getElementById(id)), page));
   // What was typed for a parameter is kept while the action's name is being corrected.
-  const typedArguments = new Map();
+  const typedNames = document.getElementById("sched-arguments")?.dataset.typed.split(" ").map((name) => `argument-${name}`) ?? [];
+  const typedArguments = new Map([...new FormData(form)].filter(([name]) => typedNames.includes(name)));
   const loadArguments = latest((page) => {
     const fields = page.getElementById("sched-arguments");
+    if (typedArguments.size && "unknown" in fields.dataset) return;
     for (const input of fields.querySelectorAll("[name^=argument-]")) input.value = typedArguments.get(input.name) ?? input.value;
     document.getElementById(fields.id).replaceWith(fields);
   }, actionUrl(form.elements._drawn_for?.value ?? ""));
@@ -76,8 +87,8 @@
   }
 
   function changed({ target }) {
-    form.dataset.edited = "";
     if (target.name?.startsWith("argument-")) typedArguments.set(target.name, target.value);
+    if (target.closest("[name=calendar]")) calendarEdits++; // its pop-up may have changed its days
     describeAction();
     later(150);
   }
@@ -90,7 +101,7 @@
   }
 
   if (form.elements.schedule) {
-    django.jQuery(form).on("input change", changed); // the autocomplete tells only jQuery
+    django.jQuery(form).on("input change", changed);
     document.getElementById("sched-add-edge").addEventListener("click", addEdge);
     document.addEventListener("submit", (event) => {
       if (event.target !== form && event.target.closest("#sched-page") && "edited" in form.dataset && !confirm(unsaved)) event.preventDefault();

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from datetime import date
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path
 from typing import Literal
 
 
@@ -22,3 +25,17 @@ def report(
 
 def upload(host, password, options=None):
     return host
+
+
+class Unit(Enum):
+    GRAM = "g"
+    KILOGRAM = "kg"
+
+
+def convert(
+    day: date = date(2020, 2, 29),
+    rate: Decimal = Decimal("1.50"),
+    folder: Path = Path("out"),
+    unit: Unit = Unit.GRAM,
+):
+    return [day, rate, folder, unit]
