@@ -68,7 +68,7 @@ class TaskForm(VersionedForm):
             "action": SuggestingInput(_actions),
             "on_timeout": SuggestingInput(_actions),
             "timezone": SuggestingInput(_zones),
-            "group": SuggestingInput(lambda: options(conf.get().group_limits)),
+            "group": SuggestingInput(lambda: options(sorted(conf.get().limited_groups))),
             "executor": SuggestingInput(lambda: options(conf.get().executors)),
             "schedule": forms.TextInput(
                 {"class": "sched-code", "autocomplete": "off", "autocapitalize": "off"}

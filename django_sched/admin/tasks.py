@@ -74,7 +74,7 @@ class TaskAdmin(EditableAdmin):
         ),
         _folded(gettext_lazy("Overlap and catch-up"), "overlap", "catch_up", "catch_up_window"),
         _folded(gettext_lazy("Start, end and jitter"), "starts_at", "ends_at", "once", "jitter"),
-        _folded(gettext_lazy("Priority, group and executor"), "priority", "group", "executor"),
+        _folded(gettext_lazy("Priority, group, lock and executor"), "priority", "group", "lock", "executor"),
     ]
     change_form_template = "django_sched/admin/task_form.html"
     change_list_template = "django_sched/admin/task_list.html"
