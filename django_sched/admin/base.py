@@ -115,8 +115,6 @@ class SchedAdmin(ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     list_per_page = 50
-    linked_lookups: tuple[str, ...] = ()
-    """Those that links to the list use, besides its filters'."""
     change_list_template = "django_sched/admin/list.html"
 
     # Routes
@@ -195,7 +193,7 @@ class SchedAdmin(ModelAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Allow only the filters' look-ups. With `?kwargs__icontains=`, a viewer could guess a secret."""
-        allowed = {"id", *self.linked_lookups}
+        allowed = {"id"}
         for each in self.get_list_filter(request) if request else self.list_filter:
             spec: Any = each[0] if isinstance(each, tuple | list) else each
             if isinstance(spec, str):

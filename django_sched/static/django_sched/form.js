@@ -2,10 +2,13 @@
 // Leaving a form that has unsaved typing needs a yes.
 {
   const form = document.querySelector(".sched-form");
-  // The autocomplete tells only jQuery.
-  django.jQuery(form).on("input change", () => (form.dataset.edited = ""));
-  addEventListener("submit", (event) => event.defaultPrevented || delete form.dataset.edited);
-  addEventListener("beforeunload", (event) => "edited" in form.dataset && event.preventDefault());
+  const values = () => JSON.stringify([...new FormData(form)].filter(([name]) => !/^(_|csrf)/.test(name)));
+  const drawn = values();
+  let submitted = false;
+  djangoSched.hasTyping = () => "edited" in form.dataset || values() !== drawn;
+  addEventListener("submit", (event) => (submitted = !event.defaultPrevented));
+  addEventListener("pageshow", () => (submitted = false));
+  addEventListener("beforeunload", (event) => !submitted && djangoSched.hasTyping() && event.preventDefault());
 }
 
 // While a task is typed: its action's signature and arguments, its next times, and its prerequisites.
@@ -101,10 +104,10 @@ if (document.querySelector("[data-preview]")) {
   }
 
   if (form.elements.schedule) {
-    django.jQuery(form).on("input change", changed);
+    django.jQuery(form).on("input change", changed); // the autocomplete tells only jQuery
     document.getElementById("sched-add-edge").addEventListener("click", addEdge);
     document.addEventListener("submit", (event) => {
-      if (event.target !== form && event.target.closest("#sched-page") && "edited" in form.dataset && !confirm(unsaved)) event.preventDefault();
+      if (event.target !== form && event.target.closest("#sched-page") && djangoSched.hasTyping() && !confirm(unsaved)) event.preventDefault();
     });
     describeAction();
     later(0);
