@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 from types import EllipsisType
@@ -41,6 +42,7 @@ Runnable = Task | int | str | Callable[..., Any]
 
 KEY_COLUMNS = ("scheduled_for", "attempt", "state", "parts", "due_at", "sent_at", "finished_at")
 REMEMBERED_TASKS = 1_000
+BLANK = Run(trigger=Trigger.ONE_OFF.value)
 YEAR_FIRST = re.compile(r"\d{4}-")
 TIME_OF_DAY = re.compile(r"\d\d?:[\d:.]+")
 PART_NUMBER = re.compile(r"\[\d+\]$")
@@ -250,7 +252,8 @@ def _new_run(target: Target, at: datetime, key: str, args: Any, kwargs: Any, fie
         target.task, args, kwargs, key=key, fans_out=target.fans_out, enqueued=is_enqueued
     )
     fields["own_kwargs"] = fields["own_kwargs"] or {}  # with or without arguments, it speaks only for itself
-    run = Run(task_id=target.task.pk, scheduled_for=at, key=key, trigger=Trigger.ONE_OFF.value, **fields)
+    run = copy(BLANK)  # several times quicker than a new one
+    vars(run).update(fields, task_id=target.task.pk, scheduled_for=at, key=key)
     run.join_lane()
     return run
 

@@ -154,7 +154,7 @@ def plan_reviews():
         api.run_at("ask for review", when, kwargs={"order_id": order.pk}, key=f"order {order.pk}")
 
 
-def ask_for_review(order_id=None):
+def ask_for_review(order_id):
     """Remind a customer to review an order."""
     if not (order := Order.objects.filter(pk=order_id).first()):
         raise api.Skip("There is no such order.")
