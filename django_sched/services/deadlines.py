@@ -4,10 +4,9 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from datetime import datetime, timedelta
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from functools import cache
-from itertools import islice
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -26,7 +25,6 @@ from django_sched.rules.heap import IndexedHeap
 from django_sched.rules.pairing import Input
 from django_sched.rules.rows import RunRow
 from django_sched.rules.states import CAUSED_BY_PREREQUISITE, UNFINISHED, OnFailure, Reason, State
-from django_sched.rules.timelines import History
 from django_sched.rules.timing import INSTANT, is_ahead
 from django_sched.services import alerts
 from django_sched.services.base import Service, isolating
@@ -34,7 +32,11 @@ from django_sched.services.base import Service, isolating
 logger = logging.getLogger("django_sched")
 
 BATCH = 500
+NEVER = datetime.max.replace(tzinfo=UTC)
 RETRY_TASK = timedelta(seconds=5)
+EARLY = 0.618
+"""A task is first checked when this much of its time is up. A punctual one then costs nothing at the
+deadline itself, which is often the very moment of the next burst."""
 POLL = 60.0
 """Seconds between two looks for deadlines that were set without a command."""
 
@@ -79,10 +81,12 @@ class DeadlineService(Service):
             watch.look_for_deadlines()
             self._next_poll = time.monotonic() + POLL
         with self._lock:
-            edited = set(self._edited)
-        watch.take_edits(edited)
-        with self._lock:
-            self._edited -= edited
+            edited, self._edited = self._edited, set()
+        try:
+            watch.take_edits(edited)
+        except Exception:
+            self.notice(edited)
+            raise
         while watch.has_due() and watch is self._watch and not self.stopping.is_set():
             if watch.check_some():
                 self._on_late()
@@ -146,7 +150,7 @@ class Watch:
 
 
 class Window(NamedTuple):
-    """A task's occurrences after `start`, up to `end`, are those whose deadlines have newly passed."""
+    """A task's occurrences after `start` are still to be judged. Up to `end`, the deadlines have passed."""
 
     deadline: Deadline
     zone: ZoneInfo
@@ -164,15 +168,18 @@ class Check:
         self._root = cache(self._find_root)
         self._judged = dict(DeadlineState.objects.filter(pk__in=task_ids).values_list("pk", "judged_until"))
         self._windows = self._read_windows(task_ids)
-        self._due: dict[int, list[datetime]] = {}
+        self._due = defaultdict[int, list[datetime]](list)
+        """The occurrences that are judged now, and among them, those that are `_late`."""
+        self._late = defaultdict[int, list[datetime]](list)
+        self._pruned: dict[int, PrunedPeriod] = {}
         for ids, start in self._by_age():
-            self._find_occurrences(ids, start)
+            self._judge_all(ids, start)
 
     def store(self) -> list[Late]:
         """Store the alerts with how far each task has been judged, so that none is lost or repeated."""
         if not self._due:
             return []
-        late = self._late_times()
+        late = self._late
         reports = {task_id: self._report(task_id, times) for task_id, times in late.items()}
         with brief_waits():
             rows = DeadlineState.objects.filter(pk__in=self._due)
@@ -197,7 +204,7 @@ class Check:
                 )
         return list(reports.values())
 
-    # Which occurrences are due.
+    # Which occurrences are late.
 
     def _read_windows(self, task_ids: list[int]) -> dict[int, Window]:
         tasks = Task.objects.filter(pk__in=task_ids, enabled=True).exclude(deadline="")
@@ -220,62 +227,44 @@ class Check:
             groups[int((self.now - window.start).total_seconds()).bit_length()].append(task_id)
         return [(ids, min(self._windows[pk].start for pk in ids)) for ids in groups.values()]
 
-    def _find_occurrences(self, task_ids: list[int], start: datetime) -> None:
+    def _judge_all(self, task_ids: list[int], start: datetime) -> None:
         histories = self.resolver.histories(task_ids, start, self.now)
-        manual = defaultdict(set)
-        for run in self.resolver.store.runs.between(
-            set(task_ids) - histories.keys(), start, self.now + INSTANT
-        ):
-            manual[run.task_id].add(run.scheduled_for)
-        for task_id in task_ids:
-            window = self._windows[task_id]
-            due, following = self._split(window, histories.get(task_id), manual[task_id])
-            if due:
-                self._due[task_id] = due
-            if following:
-                self.next_times[task_id] = window.deadline.of(following, window.zone)
+        runs = Run.objects.occurrences().filter(
+            task__in=task_ids, scheduled_for__gt=start, scheduled_for__lte=self.now
+        )
+        attempts = {pk: defaultdict[datetime, list[Attempt]](list) for pk in task_ids}
+        for pk, at, *rest in runs.order_by("attempt").values_list("task", "scheduled_for", *Attempt._fields):
+            attempts[pk][at].append(Attempt(*rest))
+        self._pruned |= PrunedPeriod.objects.in_bulk(task_ids)  # afterwards, in case some are being pruned
+        for pk in task_ids:
+            since = self._windows[pk].start
+            if history := histories.get(pk):
+                self._judge(pk, history.between(since, NEVER), attempts[pk])
+            else:  # it has only manual runs, and may get another at any moment
+                times = sorted(at for at in attempts[pk] if at > since)
+                self._judge(pk, [*times, self.now + INSTANT], attempts[pk])
 
-    def _split(
-        self, window: Window, history: History | None, manual: set[datetime]
-    ) -> tuple[list[datetime], datetime | None]:
-        """The occurrences in the window, and the next. A task without fire times may start any moment."""
-        if history:
-            due = list(islice(history.between(window.start, window.end), limits.BACKFILL))
-            return due, history.next_after(due[-1] if due else window.start)
-        due = sorted(at for at in manual if window.start < at <= window.end)
-        return due, min((at for at in manual if at > max(window.start, window.end)), default=self.now)
-
-    # Which of them are late.
-
-    def _late_times(self) -> dict[int, list[datetime]]:
-        by_first, attempts = defaultdict(list), defaultdict(list)
-        for task_id, times in self._due.items():
-            by_first[int((self.now - times[0]).total_seconds()).bit_length()].append(task_id)
-        for ids in by_first.values():
-            since = min(self._due[pk][0] for pk in ids)
-            runs = Run.objects.occurrences().filter(task__in=ids, scheduled_for__range=(since, self.now))
-            for task_id, at, *rest in runs.order_by("attempt").values_list(
-                "task", "scheduled_for", *Attempt._fields
-            ):
-                attempts[task_id, at].append(Attempt(*rest))
-        pruned, late = PrunedPeriod.objects.in_bulk(self._due), defaultdict(list)
-        for task_id, times in self._due.items():
-            window = self._windows[task_id]
-            for at in times:
-                if own := attempts.get((task_id, at)):
-                    is_late = not deadlines.is_met(window.deadline.of(at, window.zone), own)
-                else:
-                    is_late = self._is_owed(task_id, at) and not (
-                        task_id in pruned and pruned[task_id].overlaps(None, at)
-                    )
-                if is_late:
-                    late[task_id].append(at)
-        return late
+    def _judge(
+        self, task_id: int, times: Iterable[datetime], attempts: Mapping[datetime, list[Attempt]]
+    ) -> None:
+        """Go through the occurrences, up to the first that is still open. That one decides the next check."""
+        window = self._windows[task_id]
+        for count, at in enumerate(times):
+            deadline, own = window.deadline.of(at, window.zone), attempts.get(at, [])
+            is_met = deadlines.is_met(deadline, own)
+            if (at > window.end and not is_met) or count >= limits.BACKFILL:
+                early = at + (deadline - at) * EARLY
+                self.next_times[task_id] = early if early > self.now else deadline
+                return
+            self._due[task_id].append(at)
+            if not is_met and (own or self._is_owed(task_id, at)):
+                self._late[task_id].append(at)
 
     def _is_owed(self, task_id: int, at: datetime) -> bool:
-        """Whether this time should have a run: the task was there and not paused, and is not done."""
+        """Whether a time that has no run should have one: the task was there, not paused and not done."""
         task, head = self.graph.tasks[task_id], self.graph.tasks[self.graph.head(task_id)]
-        return at > task.timing.restarted_at and not (task.is_done or head.is_done)
+        is_pruned = task_id in self._pruned and self._pruned[task_id].overlaps(None, at)
+        return at > task.timing.restarted_at and not (task.is_done or head.is_done or is_pruned)
 
     # Why.
 

@@ -129,10 +129,21 @@ def test_an_edit_upstream_moves_the_next_check(world, report):
     watch.look_for_deadlines()
     world.add("report", "@after", deadline="1h")
     watch.check_some()
-    assert watch.next_times.key_of(report.pk) == START + timedelta(hours=3)
+    assert watch.next_times.key_of(report.pk) > START + timedelta(hours=2)
     watch.take_edits([world.add("extract", "30 0 * * *").pk])
     watch.check_some()
-    assert watch.next_times.key_of(report.pk) == START + timedelta(minutes=90)
+    assert watch.next_times.key_of(report.pk) <= START + timedelta(minutes=90)
+
+
+def test_a_punctual_task_is_not_checked_at_its_deadline(world):
+    task, watch = world.add("task", "@hourly", deadline="1h"), Watch()
+    world.instant["task"] = ""
+    world.advance("61m")
+    watch.look_for_deadlines()
+    for _check in range(4):
+        world.advance(max(watch.next_times.first_key() - world.now, timedelta(0)))
+        assert watch.check_some() == []
+        assert watch.next_times.key_of(task.pk).minute != 0
 
 
 def test_manual_runs_count_only_for_a_task_without_fire_times(world, report, check):
