@@ -27,7 +27,7 @@ LIGHT = (
     "parts",
     "snoozes",
 )
-LARGE = ("output", "error", "result", "used", "args", "kwargs", "own_kwargs", "item")
+LARGE = ("output", "error", "result", "used", "args", "kwargs", "own_kwargs", "item", "wakes")
 
 
 def light(*also: str) -> RunQuerySet:

@@ -4,7 +4,7 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.utils.translation import gettext
+from django.utils.translation import gettext, gettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import api
@@ -117,3 +117,13 @@ class RetryForm(PlanForm):
         """A skipped stretch stands for several occurrences, and a retry would run only the first."""
         first, last = self.run.scheduled_for, self.run.covers_until or self.run.scheduled_for
         return api.backfill(self.run.task, first, last, **self.cleaned_data, **options)
+
+
+class WakeForm(forms.Form):
+    value = JSONField(
+        label=gettext_lazy("Value"),
+        help_text=gettext_lazy(
+            'What the job is told, if anything. It is JSON, such as true, false or "yes".'
+        ),
+        required=False,
+    )

@@ -16,7 +16,8 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history
 from django_sched.admin.fields import FormFilter
-from django_sched.models import Run, Task
+from django_sched.api import failures
+from django_sched.models import Run, Tag, Task
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
 from django_sched.rules.states import Reason, State
@@ -24,6 +25,44 @@ from django_sched.templatetags.display import brief, local
 from django_sched.text.user_input import moment
 
 BEFORE, AFTER = "before", "after"
+FEW = 1_000
+"""Up to this many runs that match a search are looked up first."""
+
+
+class StateFilter(admin.SimpleListFilter):
+    """A cancelled run is stored as failed, but nothing went wrong with it."""
+
+    title = _("state")
+    parameter_name = "state__exact"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [*State.choices, (Reason.CANCELLED.value, _("Cancelled"))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
+        if (state := self.value()) == Reason.CANCELLED:
+            return queryset.filter(state=State.FAILED, reason=state)
+        return (
+            queryset.filter(state=state).exclude(reason=Reason.CANCELLED)
+            if state in State.values
+            else queryset
+        )
+
+
+class ErrorFilter(admin.SimpleListFilter):
+    """One group of the page of failed one-off runs. It has no menu until a link has chosen one."""
+
+    title = _("not retried after")
+    parameter_name = "error"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [(error, error)] if (error := chosen_error(request)) else []
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
+        return failures.unhandled(queryset, error) if (error := chosen_error(request)) else queryset
+
+
+def chosen_error(request: HttpRequest) -> str | None:
+    return request.GET.get("error", "").replace("\0", "") or None
 
 
 class ReasonFilter(admin.SimpleListFilter):
@@ -56,10 +95,14 @@ class KindFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() == "later":
             return queryset.filter(scheduled_for__gt=utcnow())
-        if request.GET.get("q", "").strip().startswith("#"):
-            return queryset
-        with_parts = self.value() == "parts" or request.GET.get("state__exact") == State.RUNNING
-        return (queryset if with_parts else queryset.without_parts()).so_far()
+        return queryset if request.GET.get("q", "").strip() else _usually_shown(request, queryset)
+
+
+def _usually_shown(request: HttpRequest, runs: Any) -> Any:
+    if request.GET.get("show") == "later":
+        return runs
+    with_parts = request.GET.get("show") == "parts" or request.GET.get("state__exact") == State.RUNNING
+    return (runs if with_parts else runs.without_parts()).so_far()
 
 
 class MomentField(forms.CharField):
@@ -146,8 +189,9 @@ class RunChangeList(ChangeList):
         tasks = Task.objects.only("name").in_bulk({run.task_id for run in found})
         self.links = self.model_admin.get_links(request)
         self.result_list = [run for run in found if run.task_id in tasks]
+        later = _later_attempts(found)
         for run in self.result_list:
-            run.task, run.links = tasks[run.task_id], self.links
+            run.task, run.links, run.later = tasks[run.task_id], self.links, later.get(run.pk)
         self.newest_url = self.get_query_string()
         self.newer_url = self.older_url = None
         if has_newer:
@@ -175,6 +219,21 @@ class RunChangeList(ChangeList):
         return found[:size], BEFORE in request.GET, len(found) > size
 
 
+def _later_attempts(runs: list[Run]) -> dict[int, Run]:
+    """For each failed run among these that has been retried, the last attempt."""
+    failed = [run for run in runs if run.state == State.FAILED]
+    either = Q(pk__in=[])
+    for run in failed:
+        either |= Q(task=run.task_id, scheduled_for=run.scheduled_for, key=run.key, attempt__gt=run.attempt)
+    last = {_identity(run): run for run in history.light().filter(either).order_by("attempt")}
+    found = {run: last.get(_identity(run)) for run in failed}
+    return {run.pk: later for run, later in found.items() if later and later.attempt > run.attempt}
+
+
+def _identity(run: Run) -> tuple[int, datetime, str]:
+    return run.task_id, run.scheduled_for, run.key
+
+
 def _position(run: Run) -> str:
     return f"{run.scheduled_for.isoformat()}_{run.pk}"
 
@@ -187,15 +246,32 @@ def _read_position(text: str) -> tuple[datetime | None, int]:
         raise IncorrectLookupParameters(error) from None
 
 
-def search(runs: QuerySet[Run], text: str) -> QuerySet[Run]:
-    """By part of a task's name, by a whole name in quotes, or by a run's number written as `#123`."""
+def search(request: HttpRequest, runs: QuerySet[Run], text: str) -> QuerySet[Run]:
+    """By part of a task's name, its tag, the start of a key, a lock or a run's number.
+
+    In quotes, the text is a task's whole name. `#123` is only a number.
+    """
     if not text:
         return runs
-    if text[0] == "#" and text[1:].isdecimal():
-        return runs.filter(pk=int(text[1:]))
-    quoted = text[0] in '"“' and text[-1] in '"”'
-    tasks = (
-        Task.objects.filter(name__iexact=text[1:-1]) if quoted else Task.objects.filter(name__icontains=text)
+    digits = text.removeprefix("#")
+    numbered = runs.filter(pk=int(digits)) if digits.isdecimal() and len(digits) < 19 else runs.none()
+    if text[0] == "#" and digits.isdecimal():
+        return numbered
+    if text[0] in '"“' and text[-1] in '"”':
+        return _of_tasks(request, runs, Task.objects.filter(name__iexact=text[1:-1]))
+    tagged = Tag.objects.filter(name=text).values("task")
+    found = numbered | _of_tasks(
+        request, runs, Task.objects.filter(Q(name__icontains=text) | Q(pk__in=tagged))
     )
+    # These include the runs for a later time, such as a customer's reminder.
+    for match in (Q(key__startswith=text), Q(lock=text, lock__gt="")):
+        # Given the condition, the database might walk all runs in order to find these few.
+        ids = list(Run.objects.filter(match).values_list("pk", flat=True)[: FEW + 1])
+        found |= runs.filter(match if len(ids) > FEW else Q(pk__in=ids))
+    return found
+
+
+def _of_tasks(request: HttpRequest, runs: QuerySet[Run], tasks: QuerySet[Task]) -> QuerySet[Run]:
     # With the ids spelled out, the database knows whether few runs match or many, and picks its index.
-    return runs.filter(task__in=list(tasks.values_list("pk", flat=True)))
+    shown: QuerySet[Run] = _usually_shown(request, runs)
+    return shown.filter(task__in=list(tasks.values_list("pk", flat=True)))

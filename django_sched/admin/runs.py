@@ -1,6 +1,7 @@
 """The admin of runs, which are read, cancelled and retried, but never edited."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.core.exceptions import ValidationError
@@ -14,9 +15,10 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from django_sched import api, limits
-from django_sched.admin import arguments, charts, explain, history, run_list
+from django_sched.admin import arguments, charts, explain, history, queue, run_list
 from django_sched.admin.base import ConcurrentEdit, ReadOnlyAdmin, require, selects_unseen_rows
-from django_sched.admin.run_forms import RetryForm
+from django_sched.admin.run_forms import RetryForm, WakeForm
+from django_sched.api import failures
 from django_sched.api.plans import Occurrence
 from django_sched.api.runs import cancel_runs
 from django_sched.models import Run, Task
@@ -30,6 +32,7 @@ from django_sched.templatetags.display import (
     relative,
     run_badge,
     run_tags,
+    two_lines,
     why,
 )
 from django_sched.text.results import result_text
@@ -42,20 +45,25 @@ class RunAdmin(ReadOnlyAdmin):
     change_list_template = "django_sched/admin/run_list.html"
     list_display = ["scheduled", "of_task", "status", "took", "cause"]
     list_filter = [
-        "state",
+        run_list.StateFilter,
         run_list.ReasonFilter,
         run_list.DateRangeFilter,
         run_list.TaskFilter,
         run_list.KindFilter,
+        run_list.ErrorFilter,
     ]
     search_fields = ["task__name"]
-    search_help_text = gettext_lazy('Task, "exact name" or #123')
+    search_help_text = gettext_lazy("Task, tag, key, lock or number")
     ordering = ["-scheduled_for", "-pk"]
     sortable_by = ()
     actions = ["cancel_selected"]
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
+            self.route("queue/", "queue", self.queue_view),
+            self.route("failures/", "failures", self.failures_view),
+            self.route("failures/retry/", "retry_failures", self.retry_failures_view),
+            self.route("<object_id>/wake/", "wake", self.wake_view),
             self.route("<object_id>/cancel/", "cancel", self.cancel_view),
             self.route("<object_id>/retry/", "retry", self.retry_view),
         ]
@@ -73,7 +81,7 @@ class RunAdmin(ReadOnlyAdmin):
         return run_list.RunChangeList
 
     def search(self, request: HttpRequest, queryset: Any, text: str) -> tuple[Any, bool]:
-        return run_list.search(queryset, text), False
+        return run_list.search(request, queryset, text), False
 
     @admin.display(description=gettext_lazy("scheduled for"))
     def scheduled(self, run: Run) -> SafeString:
@@ -86,11 +94,15 @@ class RunAdmin(ReadOnlyAdmin):
         return links.task(run.task)
 
     @admin.display(description=gettext_lazy("state"))
-    def status(self, run: Run) -> SafeString:
+    def status(self, run: Any) -> SafeString:
         reason = why(run)
         if run.covers > 1:
             reason = _("%(why)s (%(size)d occurrences)") % {"why": reason, "size": run.covers}
-        return format_html("{} {}", run_badge(run), reason)
+        status = format_html("{} {}", run_badge(run), reason)
+        if not (later := run.later):
+            return status
+        text = _("Mended by attempt %d") if later.state == State.COMPLETED else _("Retried: see attempt %d")
+        return two_lines(status, run.links.run(later, text % later.attempt))
 
     @admin.display(description=gettext_lazy("duration"))
     def took(self, run: Run) -> str:
@@ -100,6 +112,52 @@ class RunAdmin(ReadOnlyAdmin):
     def cause(self, run: Run) -> str:
         trigger = run.get_trigger_display()
         return f"{trigger} ({run.requested_by})" if run.requested_by else trigger
+
+    # The queue
+
+    def queue_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_view_permission(request))
+        return self.render(request, "queue", title=_("Queue"), **queue.overview(self.get_links(request)))
+
+    def failures_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_view_permission(request))
+        groups, has_more = failures.grouped()
+        rows = [
+            (each, urlencode({"task": each.task.pk, "error": each.error})) for each in groups[: queue.ROWS]
+        ]
+        return self.render(
+            request,
+            "failures",
+            title=_("Failed one-off runs"),
+            rows=rows,
+            others=len(groups) - len(rows),
+            has_more=has_more,
+            most=limits.FAILURES,
+            can_retry=self.has_run_permission(request),
+        )
+
+    def retry_failures_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_run_permission(request) and self.has_view_permission(request))
+        back = self.get_links(request).url(Run, "failures")
+        if "shown" in request.POST:
+            shown = self.get_confirmed_rows(request).values_list("pk", flat=True)
+            runs = failures.retry_all(shown, by=request.user.get_username())
+            self.log_action(request, runs, _("Retried."))
+            self.message_success(
+                request, ngettext("Retried %d run.", "Retried %d runs.", len(runs)) % len(runs)
+            )
+            return HttpResponseRedirect(back)
+        task = run_list.ExactTaskForm(request.GET)
+        found = task.is_valid() and task.found
+        groups = failures.grouped(found.pk, run_list.chosen_error(request))[0] if found else []
+        if not (ids := [pk for group in groups for pk in group.run_ids]):
+            self.message_warning(request, _("Those runs have all been retried."))
+            return HttpResponseRedirect(back)
+        runs = list(history.named().filter(pk__in=ids[: limits.RUN_SELECTED]).order_by("-pk"))
+        size = len(runs)
+        notes = [_("These are the newest of them. Come back here for the others.")] if len(ids) > size else []
+        title = ngettext("Retry %d run?", "Retry %d runs?", size) % size
+        return self.confirm(request, runs, title=title, button=_("Yes, retry"), notes=notes)
 
     # A run's page
 
@@ -134,6 +192,7 @@ class RunAdmin(ReadOnlyAdmin):
             graph=charts.occurrence_graph(run, links),
             has_dependents=run.task.dependents.exists(),
             can_cancel=self.has_cancel_permission(request) and not (run.has_ended or run.cancel_requested),
+            can_wake=self.has_run_permission(request) and run.is_snoozed,
             can_retry=self.has_run_permission(request)
             and run.has_ended
             and not later
@@ -224,6 +283,26 @@ class RunAdmin(ReadOnlyAdmin):
         cancel_runs(Run.objects.filter(pk__in=ours), by=request.user.get_username())
         self.log_action(request, runs, _("Cancelled."))
         return len(runs)
+
+    def wake_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        require(self.has_run_permission(request))
+        run, form = self.get_object_or_404(request, object_id), WakeForm(request.POST or None)
+        # An answer must not count for a later question of the job's, which this user has not seen.
+        seen = str(run.woken_call)
+        if run.has_ended or request.POST.get("seen", seen) != seen:
+            is_woken = False
+        elif form.is_valid():
+            is_woken = api.wake(run, form.cleaned_data["value"], by=request.user.get_username())
+        else:
+            title, notes = _("Wake this run?"), [run.error] if run.error else []
+            return self.confirm(
+                request, [run], "wake", title=title, button=_("Wake"), notes=notes, form=form, seen=seen
+            )
+        if is_woken:
+            self.log_action(request, [run], _("Woken."))
+        else:
+            self.message_warning(request, _("Nothing was done: it had ended, or someone else had woken it."))
+        return self.redirect_to(request, run)
 
     def retry_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         require(self.has_run_permission(request))

@@ -85,8 +85,8 @@ class TaskAdmin(EditableAdmin):
         task_list.TagFilter,
         task_list.CalendarFilter,
     ]
-    search_fields = ["name", "action", "description", "group"]
-    search_help_text = gettext_lazy("Name, action or group")
+    search_fields = ["name", "action", "description", "group", "tag_rows__name"]
+    search_help_text = gettext_lazy("Name, action, group or tag")
     ordering = ["name"]
     actions = ["run_now", "pause", "resume", "tag", "delete_selected"]
 

@@ -1,4 +1,4 @@
-"""runs, show, run, run-at, retry, cancel, cancel-pending, wake and backfill."""
+"""runs, show, run, run-at, retry, failures, cancel, cancel-pending, wake and backfill."""
 
 import json
 import math
@@ -20,6 +20,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import api, conf, limits
+from django_sched.api import failures
 from django_sched.api.one_offs import checked_key
 from django_sched.api.plans import Plan
 from django_sched.api.reprocessing import run_to_retry
@@ -93,6 +94,11 @@ def declare(subcommands: Subcommands) -> None:
     parser.add_argument("--no-downstream", action="store_true", help=_("Leave what failed because of it."))
     _declare_repeating(parser)
     _declare_waiting(parser)
+
+    parser = subcommands.add("failures", list_failures, _("List failed one-off runs by task and error."))
+    parser.add_argument("task", nargs="?", help=task_help)
+    parser.add_argument("--error", help=_("Only those with this error, as it is listed."))
+    parser.add_argument("--retry", action="store_true", help=_("Retry them."))
 
     parser = subcommands.add("cancel", cancel, _("Stop a pending or running run."))
     parser.add_argument("run", help=run_help)
@@ -274,6 +280,29 @@ def retry(console: Console, options: Namespace) -> None:
         for warning in plan.warnings:
             console.remark(warning)
         _start(console, options, lambda: api.retry(run, **reach, by=user()))
+
+
+def list_failures(console: Console, options: Namespace) -> None:
+    groups, has_more = failures.grouped(
+        None if options.task is None else find_task(options.task).pk, options.error
+    )
+    if options.retry:
+        size = len(failures.retry_all([pk for group in groups for pk in group.run_ids], by=user()))
+        console.answer({"retried": size})
+        console.say(ngettext("Retried %d run.", "Retried %d runs.", size) % size)
+        warn_if_unattended(console)
+    else:
+        console.answer([group._asdict() | {"task": group.task.name} for group in groups])
+        rows = [
+            [each.task.name, len(each.run_ids), each.error, clock(each.latest), each.example]
+            for each in groups
+        ]
+        if rows:
+            console.table([_("task"), _("runs"), _("error"), _("newest"), _("example")], rows)
+        else:
+            console.say(_("No runs."))
+    if has_more:
+        console.remark(_("These were only the newest %d.") % limits.FAILURES)
 
 
 def _reach(options: Namespace) -> dict[str, bool]:

@@ -436,7 +436,7 @@ def _cancelled(job: Job, error: BaseException) -> Outcome:
 
 def _is_async(job: Job) -> bool:
     try:
-        return runs_on_loop(actions.resolve(job.path))
+        return runs_on_loop(actions.resolve(job.path, job.is_as_enqueued))
     except ValidationError:  # `execute` reports it
         return False
 

@@ -80,12 +80,13 @@ def two_lines(first: Any, second: Any) -> SafeString:
 
 def run_tags(run: Run) -> SafeString:
     """What tells a run apart from the others of its task and time."""
-    labels = [Truncator(run.step_key).chars(40)] if run.step_key else []
+    labels = [run.step_key] if run.step_key else []
     if run.part is not None:
         labels.append(_("part %d") % run.part)
     if run.attempt > 1:
         labels.append(_("attempt %d") % run.attempt)
-    return format_html_join("", ' <span class="sched-tag">{}</span>', ((label,) for label in labels))
+    tag = ' <span class="sched-tag" title="{}">{}</span>'
+    return format_html_join("", tag, ((label, Truncator(label).chars(40)) for label in labels))
 
 
 def badge(kind: str, label: Any) -> SafeString:

@@ -1,4 +1,4 @@
-"""Jobs that snooze until they are woken."""
+"""Jobs for the queue: most snooze until they are woken."""
 
 import time
 
@@ -35,3 +35,11 @@ def snooze_again():
 
 def fail_when_woken():
     raise ValueError(wait()[0])
+
+
+def charge(amount=1):
+    return int(amount)
+
+
+def fail_once():
+    assert api.current_run().attempt > 1

@@ -1,0 +1,201 @@
+"""Whether the queue is keeping up. However many runs there are, it reads a bounded number of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Case, Count, Min, Q, QuerySet, When
+from django.db.models.functions import Coalesce
+from django.utils.translation import gettext as _
+
+from django_sched.models import Hold, Node, Run, Task
+from django_sched.models.database import utcnow
+from django_sched.rules.states import Reason, State, WaitingFor
+from django_sched.templatetags.display import Links, brief
+
+ROWS = 50
+COUNTED = 50_000
+"""The most runs that one count covers."""
+PAGE, PAGES = 500, 12
+"""Lanes are read in at most this many pages of this many runs."""
+BUCKETS, BUCKET = 12, timedelta(minutes=5)
+HELD_BY = (WaitingFor.GROUP, WaitingFor.LOCK, WaitingFor.RATE)
+MOMENT = timedelta(seconds=2)
+"""A run that has been due for less than this is just starting."""
+
+
+@dataclass
+class Load:
+    """The runs of one task, or of all."""
+
+    due: int = 0
+    waiting: int = 0
+    running: int = 0
+    is_capped: bool = False
+    due_since: datetime | None = None
+    held_by: set[str] = field(default_factory=set)
+    completed: Counter[int] = field(default_factory=Counter)
+    """By bucket of the last hour. So is `failed`."""
+    failed: Counter[int] = field(default_factory=Counter)
+
+    def add_due(self, count: int, since: datetime | None) -> None:
+        self.due += count
+        self.due_since = min(filter(None, [self.due_since, since]), default=None)
+
+
+def overview(links: Links) -> dict[str, Any]:
+    now, loads = utcnow(), defaultdict[int, Load](Load)
+    has_all_lanes = _count_lanes(loads, now)
+    _count_others(loads, now)
+    counted_since = _count_ended(loads, now)
+    total = Load(is_capped=not has_all_lanes)
+    for load in loads.values():
+        total.add_due(load.due, load.due_since)
+        total.waiting += load.waiting
+        total.running += load.running
+        total.is_capped |= load.is_capped
+        total.completed.update(load.completed)
+        total.failed.update(load.failed)
+
+    def urgency(pk: int) -> tuple[datetime, int]:
+        load = loads[pk]
+        return load.due_since or now, -(load.running + load.waiting + load.failed.total())
+
+    shown = sorted(loads, key=urgency)[:ROWS]
+    tasks = Task.objects.only("name", "group", "enabled").in_bulk(shown)
+    stopped = _("The hold") if Hold.objects.exists() else "" if Node.objects.leader() else _("No scheduler")
+    rows = [
+        _figures(loads[pk], now)
+        | {
+            "task": tasks[pk],
+            "held_by": _held_by(tasks[pk], loads[pk], now, stopped),
+            "runs_url": links.list_url(Run, task=pk),
+        }
+        for pk in shown
+        if pk in tasks
+    ]
+    return {
+        "total": _figures(total, now),
+        "rows": rows,
+        "others": len(loads) - len(shown),
+        "since": counted_since,
+        "most": COUNTED,
+    }
+
+
+def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
+    """Walk the lanes' index, and leap to the end of each page's last lane. Returns whether that was all."""
+    pending, after = Run.objects.filter(state=State.PENDING), ""
+    for _page in range(PAGES):
+        in_order = pending.filter(lane__gt=after).order_by("lane", "ready_at")
+        rows = list(in_order.values_list("lane", "task", "ready_at", "waiting_for", named=True)[:PAGE])
+        is_last = len(rows) < PAGE
+        for row in rows:
+            load = loads[row.task]
+            if row.waiting_for in HELD_BY:
+                load.held_by.add(row.waiting_for)
+            if not is_last and row.lane == rows[-1].lane:  # which is counted below
+                continue
+            if row.ready_at <= now:
+                load.add_due(1, row.ready_at)
+            else:
+                load.waiting += 1
+        if is_last:
+            return True
+        after, load = rows[-1].lane, loads[rows[-1].task]
+        lane, first = pending.filter(lane=after), next(row.ready_at for row in rows if row.lane == after)
+        due, later = _count(lane.filter(ready_at__lte=now)), _count(lane.filter(ready_at__gt=now))
+        load.add_due(due, first if due else None)
+        load.waiting += later
+        load.is_capped |= COUNTED in (due, later)
+    return False
+
+
+def _count(runs: QuerySet[Run]) -> int:
+    return runs.order_by("ready_at").values("ready_at")[:COUNTED].count()
+
+
+def _count_others(loads: defaultdict[int, Load], now: datetime) -> None:
+    """The runs that are in a scheduler's memory, and so cannot be many."""
+    running = Run.objects.filter(state=State.RUNNING).values_list("task").annotate(Count("pk"))
+    for task_id, count in running:
+        loads[task_id].running += count
+    pending = Run.objects.filter(state=State.PENDING, lane="").alias(at=Coalesce("due_at", "scheduled_for"))
+    is_due = Q(at__lte=now, waiting_for__in=["", WaitingFor.TIME, *HELD_BY])
+    counts = pending.values_list("task", "waiting_for").annotate(
+        size=Count("pk"),
+        due=Count("pk", filter=is_due),
+        since=Min(Coalesce("due_at", "scheduled_for"), filter=is_due),
+    )
+    for task_id, waiting_for, size, due, since in counts:
+        load = loads[task_id]
+        load.add_due(due, since)
+        load.waiting += size - due
+        load.held_by |= {waiting_for} & set(HELD_BY)
+
+
+def _count_ended(loads: defaultdict[int, Load], now: datetime) -> datetime | None:
+    """If too many ended in the last hour, returns the time from which they were counted."""
+    start = now - BUCKETS * BUCKET
+    ended = Run.objects.filter(finished_at__gt=start)
+    cut = next(iter(ended.order_by("-finished_at").values_list("finished_at", flat=True)[COUNTED:][:1]), None)
+    bucket = Case(*(When(finished_at__gt=now - (age + 1) * BUCKET, then=age) for age in range(BUCKETS)))
+    counted: Any = Run.objects.filter(finished_at__gt=cut or start, parts=None).exclude(
+        reason=Reason.CANCELLED
+    )
+    counts = counted.annotate(age=bucket).values_list("task", "state", "age").annotate(Count("pk"))
+    for task_id, state, age, count in counts:
+        if state == State.COMPLETED:
+            loads[task_id].completed[age] += count
+        elif state == State.FAILED:
+            loads[task_id].failed[age] += count
+    return cut
+
+
+def _held_by(task: Task, load: Load, now: datetime, stopped: str) -> list[str]:
+    """What keeps its due runs from starting. The scheduler notes all but a lack of workers on the runs."""
+    if not load.due_since or now - load.due_since < MOMENT:
+        return []
+    if stopped:
+        return [stopped]
+    words = {
+        WaitingFor.GROUP: _("The limit of the group %s") % task.group,
+        WaitingFor.LOCK: _("Locks"),
+        WaitingFor.RATE: _("The rate of the group %s") % task.group,
+    }
+    noted = [text for cause, text in words.items() if cause in load.held_by]
+    return noted or [_("No free worker") if task.enabled else _("The task is paused")]
+
+
+def _figures(load: Load, now: datetime) -> dict[str, Any]:
+    return {
+        "load": load,
+        "wait": load.due_since and timedelta(seconds=round((now - load.due_since).total_seconds())),
+        "completed": load.completed.total(),
+        "failed": load.failed.total(),
+        "bars": list(_bars(load, now)),
+    }
+
+
+def _bars(load: Load, now: datetime) -> Iterator[dict[str, Any]]:
+    """In a box of 100 by 100, with the failures on top of the completions."""
+    most = max((load.completed + load.failed).values(), default=0)
+    for age in range(BUCKETS)[::-1]:
+        top = 100.0
+        for state, count in [(State.COMPLETED, load.completed[age]), (State.FAILED, load.failed[age])]:
+            if count:
+                top -= (height := max(94 * count / most, 6))
+                values = {
+                    "count": count,
+                    "state": state.label.lower(),
+                    "end": brief((now - age * BUCKET).replace(second=0)),
+                }
+                yield {
+                    "state": state.value,
+                    "title": _("%(count)d %(state)s in the five minutes to %(end)s") % values,
+                    "x": round(100 * (BUCKETS - 1 - age) / BUCKETS, 1),
+                    "y": round(top, 1),
+                    "height": round(height, 1),
+                }
