@@ -1,6 +1,7 @@
 """The status of tasks: worked out for those on a page, and as filters over all of them."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -14,11 +15,11 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, health, schedules
 from django_sched.admin import history
-from django_sched.models import Hold, Run, SetAside, Task
+from django_sched.models import Hold, Run, SetAside, Task, validation
 from django_sched.models import database as unreadable
 from django_sched.models.calendar import with_old_calendar
 from django_sched.models.cursor import forecast
-from django_sched.models.database import batched, utcnow
+from django_sched.models.database import batched, read, utcnow
 from django_sched.models.task import TIMING_FIELDS
 from django_sched.rules import policies, timing
 from django_sched.rules.states import State
@@ -40,6 +41,9 @@ def action_problem(path: str) -> str:
     try:
         actions.resolve(path)
     except ValidationError as error:
+        with suppress(ValidationError):
+            if any(map(validation.action_of, read(Task.objects.filter(name=path, action=path)))):
+                return ""  # only code enqueues it
         return " ".join(error.messages)
     return ""
 

@@ -62,7 +62,9 @@ def main():
     call_command("migrate", verbosity=0)
     seed()
     start_jobs()
-    print(f"\n  Admin:    http://127.0.0.1:{serve()}/admin/django_sched/task/")
+    site = f"http://127.0.0.1:{serve()}"
+    print(f"\n  Shop:     {site}/order/")
+    print(f"  Admin:    {site}/admin/django_sched/task/")
     print(f"  Username: {USERNAME}\n  Password: {new_password()}")
     print("\nTwo of the shop's jobs fail on purpose.")
     print("Ctrl-C lets running jobs finish; a second one stops them.\n")

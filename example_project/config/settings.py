@@ -58,5 +58,8 @@ TEMPLATES = [
     }
 ]
 
+# Tasks that the site enqueues become runs of the scheduler.
+TASKS = {"default": {"BACKEND": "django_sched.backend.SchedBackend"}}
+
 # Optional, like every entry of SCHED.
 SCHED = {"WORKERS": env.int("WORKERS", 4)}

@@ -63,6 +63,16 @@ def log_in(url, password):
     return page
 
 
+def order(url):
+    """Order a product. Returns a function that fetches the page which follows."""
+    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+    with browser.open(urljoin(url, "/order/")) as form:
+        token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', form.read().decode())[1]
+    fields = {"product": 1, "quantity": 2, "region": "eu", "csrfmiddlewaretoken": token}
+    with browser.open(form.url, urlencode(fields).encode()) as response:
+        return lambda: browser.open(response.url).read().decode()
+
+
 def test_the_demo_sets_itself_up_runs_jobs_and_can_be_run_again(clone, tmp_path):
     database = clone / "example_project/db.sqlite3"
     expected = {
@@ -75,6 +85,8 @@ def test_the_demo_sets_itself_up_runs_jobs_and_can_be_run_again(clone, tmp_path)
     with demo(clone) as (url, password):
         assert url.startswith("http://127.0.0.1:")
         assert "reserve stock" in log_in(url, password)
+        receipt = order(url)
+        wait_for(lambda: "Sent a receipt for 2 x Assam tea." in receipt(), timeout=60)
         wait_for(lambda: expected <= set(query(database, ENDED)), timeout=60)
         wait_for(lambda: query(database, "SELECT 1 FROM django_sched_run WHERE snoozes > 0"))
     assert query(database, "SELECT 1 FROM django_sched_run WHERE key LIKE 'order %'")

@@ -51,7 +51,8 @@ def name(page):
 
 @pytest.mark.django_db
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, settings):
+    settings.TASKS = {"default": {"BACKEND": "django_sched.backend.SchedBackend"}}
     monkeypatch.chdir(tmp_path)
     blocks, namespace = list(examples(page)), {"__name__": "example"}
 

@@ -1,0 +1,199 @@
+"""The `django.tasks` back end, on a simulated clock. `tests/libraries` has it with real workers."""
+
+from importlib import import_module
+
+import django_tasks
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.db import transaction
+from django.utils import timezone
+
+from django_sched import api, testing
+from django_sched.backend import SchedBackend
+from django_sched.models import Run, Task
+from django_sched.models.database import alias
+from django_sched.remote import backends
+from django_sched.text.results import ResultNotStored
+from tests.testapp import backported, queued
+from tests.testapp.queued import PACKAGE, double, echo, misbehave
+
+pytestmark = pytest.mark.django_db(databases="__all__")
+
+exceptions, signals = import_module(f"{PACKAGE}.exceptions"), import_module(f"{PACKAGE}.signals")
+BACKEND = {"BACKEND": "django_sched.backend.SchedBackend"}
+
+
+@pytest.fixture(autouse=True)
+def clock(settings, db):
+    settings.TASKS = {"default": BACKEND, "other": BACKEND | {"QUEUES": ["mail"]}}
+    queued.calls.clear()
+    with testing.Clock() as clock:
+        yield clock
+
+
+@pytest.fixture
+def heard():
+    found = []
+
+    def hear(signal, sender, task_result, **kwargs):
+        found.append((names[signal], sender, task_result.id, task_result.status))
+
+    names = {getattr(signals, f"task_{name}"): name for name in ("enqueued", "started", "finished")}
+    for signal in names:
+        signal.connect(hear)
+    yield found
+    for signal in names:
+        signal.disconnect(hear)
+
+
+def ended(result, clock, by="0"):
+    clock.advance(by)
+    result.refresh()
+    return result
+
+
+def options(function, **fields):
+    return api.add("@manual", function, name=function.module_path, **fields)
+
+
+def test_an_enqueued_task_is_a_run_of_the_task_that_its_path_names(clock, heard):
+    result = echo.enqueue((1, b"two"), three={"n": 3})
+    assert (result.status, result.attempts, result.args) == ("READY", 0, [[1, "two"]])
+    assert echo.get_result(result.id) == result
+    assert len(result.id) < 64
+
+    [run] = clock.advance()
+    assert (run.task.name, run.state) == ("tests.testapp.queued.echo", "completed")
+    result.refresh()
+    assert (result.return_value, result.attempts) == ([[[1, "two"]], {"three": {"n": 3}}], 1)
+    assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
+    statuses = {"enqueued": "READY", "started": "RUNNING", "finished": "SUCCESSFUL"}
+    assert heard == [(name, SchedBackend, result.id, status) for name, status in statuses.items()]
+
+
+def test_async_tasks_and_callers(clock, heard):
+    result = async_to_sync(double.aenqueue)(4)
+    clock.advance()
+    assert async_to_sync(double.aget_result)(result.id).return_value == 8
+    assert [status for *_rest, status in heard] == ["READY", "RUNNING", "SUCCESSFUL"]
+
+
+def test_a_queue_with_the_name_of_an_executor_runs_there():
+    echo.using(queue_name="shared").enqueue()
+    echo.enqueue()
+    assert [run.executor for run in Run.objects.order_by("pk")] == ["shared", ""]
+    with pytest.raises(exceptions.TaskException, match="Queue 'typo'"):
+        echo.using(queue_name="typo")
+
+
+@pytest.mark.parametrize(("how", "kind"), [("uuid", TypeError), ("huge", ResultNotStored), ("no", KeyError)])
+def test_a_failure_has_its_class_and_no_value(clock, how, kind):
+    result = ended(misbehave.enqueue(how), clock)
+    assert (result.status, [error.exception_class for error in result.errors]) == ("FAILED", [kind])
+    with pytest.raises(ValueError, match="failed"):
+        result.return_value  # noqa: B018
+
+
+def test_a_skip_succeeds_a_snooze_is_ready_and_a_cancel_fails(clock):
+    skipped, snoozed, cancelled = (misbehave.enqueue(how) for how in ("skip", "snooze", "snooze"))
+    assert ended(skipped, clock).return_value is None
+    assert ended(snoozed, clock).status == "READY"
+    api.cancel(Run.objects.latest("pk"))
+
+    assert (ended(snoozed, clock, "1h").return_value, snoozed.attempts) == ("awake", 1)
+    assert ended(cancelled, clock).errors[0].exception_class.__name__ == "CancelledError"
+
+
+def test_a_paused_function_waits(clock):
+    api.remove(options(echo))
+    result = echo.enqueue()
+    assert ended(result, clock, "1h").status == "READY"
+    api.resume(echo.module_path)
+    assert ended(result, clock).status == "SUCCESSFUL"
+
+
+def test_it_is_part_of_the_callers_transaction(clock):
+    with transaction.atomic(alias()):
+        lost = echo.enqueue("lost")
+        transaction.set_rollback(True, alias())
+    echo.enqueue("kept")
+    clock.advance()
+    assert queued.calls == [("kept",)]
+    with pytest.raises(exceptions.TaskResultDoesNotExist):
+        lost.refresh()
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: double.enqueue(timezone.now()), TypeError),
+        (lambda: double.enqueue(float("nan")), ValidationError),
+        (lambda: double.enqueue("\0"), ValidationError),
+        (lambda: double.enqueue(), ValidationError),
+        (lambda: double.enqueue(m=1), ValidationError),
+        (lambda: queued.misnamed.enqueue(), ValidationError),
+    ],
+)
+def test_a_bad_call_raises_in_the_caller_and_stores_nothing(call, error):
+    with pytest.raises(error):
+        call()
+    assert not Run.objects.exists()
+    assert not Task.objects.exists()
+
+
+@pytest.mark.parametrize("id", ["", "1", None, "1-1-a", "9" * 18 + "-" + "9" * 17 + "-a", "1-1-\0", "٣-1-a"])
+def test_an_unknown_id_has_no_result(id):
+    with pytest.raises(exceptions.TaskResultDoesNotExist):
+        echo.get_result(id)
+
+
+def test_the_backport_gets_its_own_classes_on_every_version_of_django(clock):
+    result = ended(backported.kind_of_context.enqueue(), clock)
+    assert isinstance(result, django_tasks.TaskResult)
+    assert result.return_value == "django_tasks.base"
+    for package in (django_tasks, import_module(PACKAGE)):
+        assert type(package.task(queued.plain)) is import_module(f"{package.__name__}.base").Task
+    with pytest.raises(django_tasks.exceptions.TaskResultDoesNotExist):
+        backported.kind_of_context.get_result("1")
+
+
+def test_people_cannot_call_a_function_that_only_code_may_enqueue(clock):
+    echo.enqueue("from code")
+    task = api.get_task(echo.module_path)
+    for refused in [
+        lambda: options(echo, kwargs={"a": 1}),
+        lambda: api.add("@daily", echo, name=task.name),
+        lambda: api.run_now(task, {"a": 1}),
+        lambda: api.run_at(task, "0s", args=["mine"]),
+        lambda: api.enqueue_many(task, [{"a": 1}]),
+        lambda: api.add("@manual", "tests.testapp.queued.plain"),
+        lambda: api.add("@manual", "this.s"),
+    ]:
+        with pytest.raises(ValidationError, match="not allowed"):
+            refused()
+
+    by_hand = api.run_now(task)
+    Task.objects.update(args=["mine"], kwargs={"a": 1})
+    clock.advance()
+    by_hand.refresh_from_db()
+    assert (by_hand.reason, queued.calls) == ("bad_action", [("from code",)])
+
+
+def test_runs_cannot_be_turned_to_another_such_function(clock):
+    double.enqueue(1)
+    options(echo).delete()
+    api.add("@manual", echo, name=double.module_path)
+    assert [run.reason for run in clock.advance()] == ["bad_action"]
+    assert not queued.calls
+
+
+def test_the_admin_shows_such_a_task_as_sound_and_gives_it_options(admin_client):
+    echo.enqueue()
+    assert "not allowed" not in admin_client.get("/admin/django_sched/task/").text
+    options(echo, retries=2).full_clean()
+
+
+def test_the_executor_for_django_tasks_refuses_this_back_end():
+    with pytest.raises(ImproperlyConfigured, match="cannot send runs to itself"):
+        backends.load("remote", {"BACKEND": "django_tasks"})
