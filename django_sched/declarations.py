@@ -127,8 +127,8 @@ def _name(use: Use) -> str:
 def _checked(name: str, use: Use, names_by_path: dict[str, list[str]]) -> Declared:
     if not use.fields["schedule"]:
         raise ValidationError(_('Give a schedule, as in @api.scheduled("0 2 * * *").'))
-    waits = checked_waits([] if use.after in (None, "") else use.after)
-    source = use.fields.get("for_each")
+    after, source = use.fields.get("after"), use.fields.get("for_each")
+    waits = checked_waits([] if after in (None, "") else after)
     arguments = use.fields | {
         "name": given_name(use.fields) or name,
         "action": use.target,

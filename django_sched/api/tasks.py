@@ -2,14 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from datetime import date, datetime, timedelta, tzinfo
+from datetime import date, datetime, tzinfo
 from functools import cache
 from itertools import chain, count, islice
 from secrets import randbelow
 from types import EllipsisType
-from typing import Any
+from typing import Any, Literal, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import OperationalError, transaction
@@ -18,8 +18,8 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
 from django_sched.editing import checking, pauses, writer
+from django_sched.editing.scheduled import Action, Duration, Options
 from django_sched.editing.scheduled import TaskRef as TaskRef
-from django_sched.editing.scheduled import Wait
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
 from django_sched.models import Calendar, Task, locks
 from django_sched.models.cursor import forecast
@@ -29,7 +29,6 @@ from django_sched.models.task import FIELDS
 from django_sched.models.validation import group_warning, parsed_schedule
 from django_sched.text.user_input import as_text, moment
 
-After = Iterable[Wait | TaskRef] | Wait | TaskRef
 Tasks = Iterable[TaskRef] | TaskRef | EllipsisType
 Tags = str | Iterable[str] | EllipsisType
 Group = str | EllipsisType
@@ -38,11 +37,9 @@ Group = str | EllipsisType
 logger = logging.getLogger("django_sched")
 
 
-def add(
-    schedule: str | timedelta, action: str | Callable[..., Any], *, after: After | None = None, **fields: Any
-) -> Task:
+def add(schedule: Duration, action: Action, **fields: Unpack[Options]) -> Task:
     """Validate and store a task with its prerequisites. A `name` that exists changes only what is passed."""
-    return _add([{"schedule": schedule, "action": action, "after": after, **fields}], bulk=False)[0]
+    return _add([{"schedule": schedule, "action": action, **fields}], bulk=False)[0]
 
 
 def add_many(entries: Iterable[Mapping[str, Any]]) -> list[Task]:
@@ -196,7 +193,7 @@ def upcoming(
     count: int = 5,
     *,
     calendar: Calendar | str | None = None,
-    on_closed_day: str = "skip",
+    on_closed_day: Literal["skip", "previous", "next"] = "skip",
 ) -> list[datetime]:
     """The next fire times, in UTC. A naive `after` is in the schedule's zone.
 

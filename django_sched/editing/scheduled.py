@@ -5,15 +5,17 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from datetime import date, timedelta, tzinfo
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, Union, Unpack
 
 if TYPE_CHECKING:
-    from django_sched.models import Task
+    from django_sched.models import Calendar, Task
 
 TaskRef: TypeAlias = Union["Task", int, str]
+Action: TypeAlias = str | Callable[..., Any]
+Duration: TypeAlias = timedelta | str
 T = TypeVar("T")
 
 
@@ -23,10 +25,46 @@ class Wait:
 
     task: TaskRef | Callable[..., Any]
     """A function only in `scheduled`, which has declared it."""
-    delay: timedelta | str | None = None
-    on_failure: str = "stop"
-    needs: str = "latest"
+    delay: Duration | None = None
+    on_failure: Literal["stop", "skip", "only"] = "stop"
+    needs: Literal["latest", "all"] = "latest"
     for_each: bool = False
+
+
+Prerequisite: TypeAlias = Wait | TaskRef | Callable[..., Any]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `add` and `scheduled`, for type checkers. `Task` has a field for most."""
+
+    name: str | None
+    description: str
+    tags: str | Iterable[str]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    after: Prerequisite | Iterable[Prerequisite] | None
+    for_each: TaskRef | Callable[..., Any] | None
+    timezone: str | tzinfo | None
+    calendar: "Calendar | str | None"
+    on_closed_day: Literal["skip", "previous", "next"]
+    enabled: bool
+    once: bool
+    timeout: Duration | None
+    on_timeout: Action | None
+    overlap: Literal["skip", "queue", "allow", "replace"]
+    catch_up: Literal["latest", "skip", "all"]
+    catch_up_window: Duration | None
+    retries: int
+    retry_delay: Duration
+    priority: int
+    group: str | None
+    lock: str | None
+    jitter: Duration | None
+    starts_at: date | str | None
+    ends_at: date | str | None
+    executor: str | None
+    alert_emails: str | Sequence[str] | None
+    deadline: Duration | None
 
 
 @dataclass(eq=False)
@@ -37,7 +75,6 @@ class Use:
     spec: object
     """Tells one import of the module from another."""
     target: Any
-    after: Any
     fields: dict[str, Any]
 
     @property
@@ -49,7 +86,7 @@ class Use:
 _uses: list[Use] = []
 
 
-def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T], T]:
+def scheduled(schedule: Duration, **fields: Unpack[Options]) -> Callable[[T], T]:
     """Declare a task in a jobs module. The arguments are those of `add`; the function is left as it is."""
     if callable(schedule):  # a bare `@api.scheduled`, which the system check reports
         return scheduled("")(schedule)
@@ -60,8 +97,8 @@ def scheduled(schedule: str, *, after: Any = (), **fields: Any) -> Callable[[T],
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         names = frame.f_globals if frame else {}
-        values = {"schedule": schedule, **fields}
-        _uses.append(Use(names.get("__name__", ""), names.get("__spec__"), target, after, values))
+        values: dict[str, Any] = {"schedule": schedule, **fields}
+        _uses.append(Use(names.get("__name__", ""), names.get("__spec__"), target, values))
         return target
 
     return record
