@@ -225,8 +225,13 @@ class ArgumentsForm(forms.Form):
                     self.add_error(each.name, _("This field is required."))
         return found
 
-    def apply(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """An argument that was positional stays so if it can. A blank field takes its argument away."""
+    def apply(
+        self, args: list[Any], kwargs: dict[str, Any], *, complete: bool
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """An argument that was positional stays so if it can. A blank field takes its argument away.
+
+        Unless they must be `complete`, required arguments may be left to each run.
+        """
         values = self.by_name(args, kwargs)
         for name in self.changed_data:
             in_json, typed = values.pop(name, EMPTY), self.cleaned_data[name] if self[name].data else EMPTY
@@ -236,7 +241,7 @@ class ArgumentsForm(forms.Form):
                 )
             if typed is not EMPTY:
                 values[name] = typed
-        for each in self.parameters:
+        for each in self.parameters if complete else ():
             if each.default is EMPTY and each.name not in values:
                 self.add_error(each.name, _("This field is required."))
         if not self.changed_data:

@@ -16,7 +16,7 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext
 
-from django_sched import actions, conf
+from django_sched import actions, conf, schedules
 from django_sched.admin.arguments import ArgumentsForm
 from django_sched.admin.base import ConcurrentEdit
 from django_sched.admin.edges import EdgeFormSet, describe_rows, rows_of
@@ -203,7 +203,8 @@ class TaskForm(VersionedForm):
         args, kwargs = typed.get("args") or [], typed.get("kwargs") or {}
         has_json = typed.keys() >= {"args", "kwargs"} and isinstance(args, list) and isinstance(kwargs, dict)
         if form.is_valid() and has_json:
-            typed["args"], typed["kwargs"] = form.apply(args, kwargs)
+            complete = schedules.kind_of(typed.get("schedule", "")) != "manual"
+            typed["args"], typed["kwargs"] = form.apply(args, kwargs, complete=complete)
         if form.errors:
             self.add_error(None, gettext("Check the arguments."))
 

@@ -1,6 +1,6 @@
 from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -18,6 +18,10 @@ from django_sched.models.fields import InstantField, NameField, StorageCheck, Te
 from django_sched.models.tags import TagsField, clean_tags, index_tags
 from django_sched.rules.states import CatchUp, Overlap, State
 from django_sched.rules.timing import ScheduleSpec
+
+if TYPE_CHECKING:
+    from django_sched.models import Declaration, Dependency
+    from django_sched.models.run import RunQuerySet
 
 _to_instant = InstantField().to_python
 
@@ -205,7 +209,14 @@ class Task(Readable):
     paused_with = models.TextField(blank=True, default="", db_default="", editable=False)
     stays_paused = models.BooleanField(default=False, db_default=False, editable=False)
 
-    objects = TaskQuerySet.as_manager()
+    if TYPE_CHECKING:  # for the type checkers that have no plugin for Django
+        objects: ClassVar[TaskQuerySet]
+        runs: "RunQuerySet"
+        dependencies: "models.QuerySet[Dependency]"
+        dependents: "models.QuerySet[Dependency]"
+        declaration: "Declaration"
+    else:
+        objects = TaskQuerySet.as_manager()
 
     class Meta:
         verbose_name = _("task")

@@ -265,6 +265,16 @@ def test_arguments_are_typed_into_a_field_each(admin_client):
     assert (Task.objects.get().args, Task.objects.get().kwargs) == ([], expected)
 
 
+def test_a_manual_task_may_leave_a_required_argument_to_its_runs(admin_client):
+    blank = visit(admin_client, "task_add").press("Save", name="task", action=REPORT, schedule="@daily")
+    blank.press("Save", {"argument-days": "3"}, schedule="@manual")
+    page = visit(admin_client, "task_run_with", Task.objects.get(kwargs={"days": 3}))
+    assert "missing a required argument: 'region'" in page.press("Run with these").words
+    assert not Run.objects.exists()
+    page.press("Run with these", {"argument-region": '"us"'})
+    assert Run.objects.get().kwargs == {"days": 3, "region": "us"}
+
+
 def test_changing_one_argument_leaves_the_others_as_they_are_stored(admin_client):
     task = api.add("@daily", REPORT, name="task", args=["eu", 3], kwargs={"title": "x", "draft": "odd"})
     form = visit(admin_client, "task_change", task)
