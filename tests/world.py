@@ -63,7 +63,7 @@ class World:
 
     def committed(self, tick):
         self.events += tick.events
-        self.messages += [(run.task.executor, run.id) for run in tick.sent]
+        self.messages += [(run.executor or run.task.executor, run.id) for run in tick.sent]
         for job in [self.running[event.run_id] for event in tick.events if event.state == "running"]:
             self.starts.append(job)
             self.on_start(job)
@@ -84,7 +84,7 @@ class World:
             with mock.patch.object(Quarantine, "save", side_effect=Stale):
                 self.try_turn()
         if not self.try_turn(sweep=sweep, beat=sweep or beat):  # the next tick uses savepoints
-            self.committed(self.loop.tick(Agenda(sweep=sweep, beat=sweep or beat)))
+            self.tick(sweep=sweep, beat=sweep or beat)
 
     def reason_for(self, job):
         reason = self.instant[job.task_name]
@@ -94,9 +94,13 @@ class World:
         result = json.dumps(self.results[job.task_name](job)) if job.task_name in self.results else None
         return Outcome(job, reason, self.now, timedelta(0), reason, result, snooze=60)
 
+    def tick(self, **options):
+        self.loop.look(survey=True)
+        self.committed(self.loop.tick(Agenda(**options)))
+
     def try_turn(self, **options):
         try:
-            self.committed(self.loop.tick(Agenda(**options)))
+            self.tick(**options)
         except Stale:
             return False
         return True

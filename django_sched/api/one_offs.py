@@ -84,7 +84,7 @@ def run_at(
         while not store.add(run):  # an earlier run with this key has the same time
             run.scheduled_for += INSTANT
             run.join_lane()
-        _announce(run)
+        announce(run.lane, run.ready_at)
     return run
 
 
@@ -114,7 +114,7 @@ def _add(task: Runnable, when: When, args: Any, kwargs: Any, fields: dict[str, A
     if not (run and known and store.add_if_unchanged(run, known)):
         with _task(store, task) as target:
             store.add(run := new_run(target))
-    _announce(run)
+    announce(run.lane, run.ready_at)
     return run
 
 
@@ -145,7 +145,7 @@ def enqueue_many(
         if runs:
             with writing():
                 store.add_many(runs)
-                _announce(runs[0])
+                announce(runs[0].lane, runs[0].ready_at)
     return runs
 
 
@@ -256,12 +256,6 @@ def _new_run(target: Target, at: datetime, key: str, args: Any, kwargs: Any, fie
     vars(run).update(fields, task_id=target.task.pk, scheduled_for=at, key=key)
     run.join_lane()
     return run
-
-
-def _announce(run: Run) -> None:
-    announce(run.lane, run.ready_at)
-    if run.scheduled_for <= utcnow() + READ_AHEAD:
-        notify(runs=[run.pk])
 
 
 def _options(priority: int | None, by: str) -> dict[str, Any]:

@@ -227,7 +227,7 @@ class PlanBuilder:
                 return None
             row.used = to_json([each.run.id for each in inputs if each.run])
         row.repeats_parts = self._runs[step].repeats_parts
-        parts = fan_out.begin(row, store.source_of(row), store.of_step(row), self.now)
+        parts = fan_out.begin(row, store.sources_of([row]).get(row), store.of_steps([row])[row], self.now)
         return None if isinstance(parts, Ending) else len(parts)
 
     # Going downstream.

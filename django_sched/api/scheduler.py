@@ -119,7 +119,9 @@ class _Process:
     def _committed(self, tick: Tick) -> None:
         leading = self.loop.leading
         held = leading and not self.loop.planner
-        self.publishers.send([run.task.executor for run in tick.sent], leading=bool(self.loop.planner))
+        self.publishers.send(
+            [run.executor or run.task.executor for run in tick.sent], leading=bool(self.loop.planner)
+        )
         role = "scheduling" if leading else "stopping" if self.control.stopping else "standing by"
         role = "on hold" if held else role
         if role != self._role and (self.control.may_lead is not None or self.control.stopping):

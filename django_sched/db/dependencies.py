@@ -120,13 +120,15 @@ class DependencyResolver:
         tasks, edges, found = self.graph.tasks, self.graph.edges, {}
         others = {edge.prerequisite_id for run in runs for edge in edges[run.task.id]}
         successes = self.store.runs.latest_success(pk for pk in others if pk in tasks and tasks[pk].is_done)
+        followers = defaultdict(list)
         for run in runs:
-            given = successes
-            if run.key and run.task.is_after:
-                own = [edge.prerequisite_id for edge in edges[run.task.id]]
-                given = successes | self.store.runs.with_key(own, run.scheduled_for, run.key)
+            for edge in edges[run.task.id] if run.key and run.task.is_after else ():
+                followers[edge.prerequisite_id].append(run)
+        followed = {pk: self.store.runs.with_keys(pk, own) for pk, own in followers.items()}
+        for run in runs:
             for edge in edges[run.task.id]:
-                if other := given.get(edge.prerequisite_id):
+                same_key = followed.get(edge.prerequisite_id, {}).get((run.scheduled_for, run.key))
+                if other := (run.task.is_after and same_key) or successes.get(edge.prerequisite_id):
                     found[run, edge] = [Input(edge, tasks.get(other.task_id), other.scheduled_for, other)]
         return found
 

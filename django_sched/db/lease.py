@@ -63,10 +63,10 @@ class LeaseStore:
         if not Node.objects.filter(pk=self.owner).update(seen=DatabaseTime(), **status):
             Node.objects.create(id=self.owner, started_at=self.started_at, seen=DatabaseTime(), **status)
 
-    def groups_of_jobs(self) -> dict[int, str]:
-        """By run id, the limited group of each job that a live process had at its last beat."""
+    def places_of_jobs(self) -> dict[int, tuple[str, str]]:
+        """By run id, the group and lock of each limited job that a live process had at its last beat."""
         reported = Node.objects.alive().values_list("groups", flat=True)
-        return {int(run_id): group for groups in reported for run_id, group in (groups or {}).items()}
+        return {int(pk): (group, lock) for jobs in reported for pk, (group, lock) in (jobs or {}).items()}
 
     def peers(self) -> list[Any]:
         """The other live schedulers. Also mends heartbeats that were written by a clock that was ahead."""

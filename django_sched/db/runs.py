@@ -5,43 +5,54 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from django.db.models import F
 
-from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration
-from django_sched.models import Node, Run
+from django_sched import conf
+from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration, instant
+from django_sched.models import Node, Run, Start
 from django_sched.models.database import DatabaseTime, batched, pks
 from django_sched.rules.fan_out import Result, Source
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
+from django_sched.rules.timing import CLOCK_TOLERANCE
 
 # These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
 PENDING = "t.started_at IS NULL AND t.finished_at IS NULL"
 RUNNING_HERE = "t.owner = %s AND t.finished_at IS NULL"
 MAY_START = f"""{PENDING} AND (SELECT enabled OR t.by_hand FROM {{task}} WHERE id = t.task_id)
     AND NOT EXISTS (SELECT 1 FROM {{hold}})"""
-NOT_YET_ADMITTED = f"""state = 'pending' AND "trigger" = '{Trigger.ONE_OFF}' AND due_at IS NULL"""
+IN_MEMORY = "state = 'pending' AND lane = '' AND scheduled_for <= %s"
 # An ended run whose state someone has set back would match no write, so it is not read.
 UNFINISHED = "finished_at IS NULL AND (state = 'running' OR state = 'pending' AND started_at IS NULL)"
 
 CLEAR_NOTE = "waiting_for = '', waiting_until = NULL, cause_task_id = NULL, cause_run_id = NULL"
-START = f"state = 'running', owner = %s, started_at = %s, error = '', {CLEAR_NOTE}"
-CALL = ("id", "used", "args", "kwargs")
+TAKEN_UP = "due_at = COALESCE(due_at, scheduled_for)"
+START = f"state = 'running', owner = %s, started_at = %s, error = '', {TAKEN_UP}, {CLEAR_NOTE}"
+CALL = ("id", "used", "args", "kwargs", "lock")
 CLAIM = Update("claim", Run, CALL, START, MAY_START)
-SEND = Update("send", Run, ("id", "used"), f"sent_at = %s, {CLEAR_NOTE}", MAY_START)
+SEND = Update(
+    "send", Run, ("id", "used", "lock"), f"sent_at = %s, lane = '', {TAKEN_UP}, {CLEAR_NOTE}", MAY_START
+)
 UNSEND = Update("unsend", Run, ("id",), "sent_at = NULL", PENDING)
 UNCLAIM = Update("unclaim", Run, ("id",), "state = 'pending', owner = '', started_at = NULL", RUNNING_HERE)
 SNOOZE = Update(
     "snooze",
     Run,
-    ("id", "due_at", "snoozed_for", "snoozes", "output", "error"),
+    ("id", "due_at", "snoozed_for", "snoozes", "output", "error", "lane", "ready_at"),
     "state = 'pending', owner = '', started_at = NULL, sent_at = NULL, waiting_for = 'time'",
     RUNNING_HERE,
 )
-FAN_OUT = Update("fan_out", Run, ("id", "used", "parts"), "waiting_for = 'parts'", PENDING)
+FAN_OUT = Update(
+    "fan_out", Run, ("id", "used", "parts"), f"waiting_for = 'parts', lane = '', {TAKEN_UP}", PENDING
+)
 ADMIT = Update("admit", Run, ("id", "due_at"), where=PENDING)
 NOTE = Update("note", Run, ("id", "used", *WaitReason._fields), where=PENDING)
+SHELVE = Update("shelve", Run, ("id", "lane", "ready_at", "lock", "used", *WaitReason._fields), where=PENDING)
+RECALL = Update("recall", Run, ("id",), "ready_at = %s", PENDING)
+ADD_START = 'INSERT INTO {start} ("group", "at") VALUES (%s, %s)'
 OUTCOME = (
     "id",
     "state",
@@ -61,6 +72,7 @@ END_PENDING = Update("end_pending", Run, ENDING, "finished_at = %s", PENDING)
 END_RUNNING = Update("end_running", Run, ENDING, "finished_at = %s", "t.finished_at IS NULL")
 AMEND = Update("amend", Run, ("id", "duration", "error", "result", "output"), where="t.owner = %s")
 SHOW = Update("show", Run, ("id", "output", "progress_done", "progress_total"), where=RUNNING_HERE)
+KEYS_AT_ONCE = 500
 
 RUN = Columns(Run, "r", [field.name for field in fields(RunRow)])
 WAIT_REASON = Columns(Run, "r", WaitReason._fields)
@@ -86,45 +98,25 @@ class RunStore:
         return [_run_row(row, tasks[row.task_id]) for row in rows if row.task_id in tasks]
 
     def unfinished(self, tasks: Mapping[int, TaskRow], until: datetime) -> list[RunRow]:
-        """These tasks' running runs, and their pending ones that are scheduled by `until`."""
+        """These tasks' running runs, and their pending ones in no lane that are scheduled by `until`."""
         where = f"WHERE task_id IN ({{ids}}) AND {UNFINISHED}"
         rows = self.sql.select(f"{SELECT_RUN} {where} AND state = 'running'", ids=tasks)
-        pending = f"state = 'pending' AND scheduled_for <= %s AND NOT ({NOT_YET_ADMITTED})"
-        rows += self.sql.select(f"{SELECT_RUN} {where} AND {pending}", [until], tasks)
+        rows += self.sql.select(f"{SELECT_RUN} {where} AND {IN_MEMORY}", [until], tasks)
         return [_run_row(row, tasks[row.task_id]) for row in {row.id: row for row in rows}.values()]
 
     def count_unfinished(self, until: datetime) -> list[Any]:
         """`task_id`, `runs` and `started` for each task of which `unfinished` would return runs."""
         return self.sql.select(
             f"""SELECT task_id, COUNT(*) AS runs, COUNT(COALESCE(started_at, sent_at)) AS started FROM {{run}}
-            WHERE (state = 'running' OR state = 'pending' AND scheduled_for <= %s) AND {UNFINISHED}
-                AND NOT ({NOT_YET_ADMITTED})
+            WHERE (state = 'running' OR {IN_MEMORY}) AND {UNFINISHED}
             GROUP BY task_id""",
             [until],
         )
 
-    def tasks_with_one_offs(self, after: datetime | None, until: datetime) -> list[int]:
-        """The tasks that have one-off runs in this period, which the scheduler has not taken up."""
-        select = f"SELECT DISTINCT task_id FROM {{run}} WHERE {NOT_YET_ADMITTED} AND scheduled_for <= %s"
-        if after:
-            return self.sql.column(f"{select} AND scheduled_for > %s", [until, after])
-        return self.sql.column(select, [until])
-
-    def one_offs(self, tasks: Mapping[int, TaskRow], until: datetime, most: int) -> list[RunRow]:
-        """The earliest of those runs."""
-        rows = self.sql.select(
-            f"""{SELECT_RUN} WHERE task_id IN ({{ids}}) AND {NOT_YET_ADMITTED} AND {UNFINISHED}
-            AND scheduled_for <= %s ORDER BY r.scheduled_for LIMIT %s""",
-            [until, most],
-            tasks,
-        )
-        return [_run_row(row, tasks[row.task_id]) for row in rows]
-
     def status(self, run_ids: Iterable[int]) -> dict[int, Any]:
-        """`task_id`, `state`, `reason`, `owner` and `cancel_requested` of those of these runs that exist."""
-        statement = (
-            "SELECT id, task_id, state, reason, owner, cancel_requested FROM {run} WHERE id IN ({ids})"
-        )
+        """A few columns of those of these runs that exist."""
+        statement = """SELECT id, task_id, state, reason, owner, cancel_requested, superseded, part, lane,
+            UTC(ready_at) AS ready_at FROM {run} WHERE id IN ({ids})"""
         return {row.id: row for row in self.sql.select(statement, ids=run_ids)}
 
     def running_here(self) -> list[int]:
@@ -142,7 +134,7 @@ class RunStore:
         rows = self.sql.select(
             f"""SELECT r.id, t.retry_delay FROM {{run}} r JOIN {{task}} t ON t.id = r.task_id
             WHERE r.id IN ({{ids}}) AND r.reason IN ({reasons})
-                AND NOT r.cancel_requested AND r.retries_used < t.retries""",
+                AND NOT r.cancel_requested AND NOT r.superseded AND r.retries_used < t.retries""",
             ids=run_ids,
         )
         return {row.id: duration(row.retry_delay) or timedelta(0) for row in rows}
@@ -159,40 +151,50 @@ class RunStore:
         )
         return [_summary(row) for row in rows]
 
-    def with_key(self, task_ids: Iterable[int], at: datetime, key: str) -> dict[int, RunSummary]:
-        """Each task's last attempt at the run with this time and key."""
-        rows = self.sql.select(
-            f"""{SELECT_SUMMARY} WHERE task_id IN ({{ids}}) AND r.scheduled_for = %s AND "key" = %s
-            ORDER BY attempt""",
-            [at, key],
-            task_ids,
-        )
-        return {row.task_id: _summary(row) for row in rows}
+    def with_keys(self, task_id: int, runs: list[RunRow]) -> dict[tuple[datetime, str], RunSummary]:
+        """The task's last attempt at each of these runs' times and keys."""
+        rows = self._by_keys(SELECT_SUMMARY, task_id, runs, {run.key for run in runs})
+        return {(run.scheduled_for, run.key): run for run in map(_summary, rows)}
 
-    def of_step(self, step: RunRow) -> list[Any]:
-        """Every attempt at this step of a fan-out and at its parts, the earlier attempts first."""
-        rows = self.sql.select(
-            """SELECT id, "key", part, attempt, state, reason, used FROM {run}
-            WHERE task_id = %s AND scheduled_for = %s ORDER BY attempt""",
-            [step.task.id, step.scheduled_for],
-        )
-        return [
-            row for row in rows if row.key == (step.key if row.part is None else f"{step.key}[{row.part}]")
-        ]
+    def of_steps(self, steps: list[RunRow]) -> dict[RunRow, list[Any]]:
+        """Every attempt at each of these steps of one task, and at its parts, the earlier attempts first."""
+        select = """SELECT id, UTC(scheduled_for) AS scheduled_for, "key", part, attempt, state, reason, used,
+            parts FROM {run} r"""
+        task_id, begun = steps[0].task.id, [step for step in steps if step.parts or step.attempt > 1]
+        rows = self._by_keys(select, task_id, begun, {step.key for step in begun})
+        part_keys = {f"{row.key}[{number}]" for row in rows for number in range(row.parts or 0)}
+        by_step = defaultdict(list)
+        for row in rows + self._by_keys(select, task_id, begun, part_keys):
+            step_key = row.key if row.part is None else row.key.rpartition("[")[0]
+            by_step[instant(row.scheduled_for), step_key].append(row)
+        return {step: by_step[step.scheduled_for, step.key] for step in steps}
 
-    def source_of(self, step: RunRow) -> Source | None:
-        runs = Run.objects.filter(task=step.task.source or 0).defer("output", "args", "kwargs", "used")
-        if step.used:
-            run = runs.filter(pk__in=json.loads(step.used)).first()
-        else:  # it was started without its prerequisites
+    def _by_keys(self, select: str, task_id: int, runs: list[RunRow], keys: set[str]) -> list[Any]:
+        """The task's rows with these keys, at the times of these runs, and perhaps some in between."""
+        rows, times = [], [run.scheduled_for for run in runs]
+        for batch in batched(sorted(keys), KEYS_AT_ONCE):
+            rows += self.sql.select(
+                f"""{select} WHERE task_id = %s AND r.scheduled_for BETWEEN %s AND %s
+                AND "key" IN ({", ".join(["%s"] * len(batch))}) ORDER BY attempt""",
+                [task_id, min(times), max(times), *batch],
+            )
+        return rows
+
+    def sources_of(self, steps: list[RunRow]) -> dict[RunRow, Source]:
+        """The run that each of these steps of one task fans out over, if it exists."""
+        if not steps:
+            return {}
+        runs = Run.objects.filter(task=steps[0].task.source or 0).defer("output", "args", "kwargs", "used")
+        used = {step: json.loads(step.used) for step in steps if step.used}
+        stored = runs.in_bulk([pk for run_ids in used.values() for pk in run_ids])
+        found = {
+            step: stored[pk] for step, run_ids in used.items() for pk in sorted(run_ids)[::-1] if pk in stored
+        }
+        if without := [step for step in steps if not step.used]:  # started without their prerequisites
             completed = runs.occurrences().completed().newest_first()
-            run = completed.without_own_arguments().first() or completed.first()
-        if not run:
-            return None
-        parts = run.part_runs().values_list("pk", "state", "result") if run.parts else ()
-        return Source(
-            Result(run.pk, run.state, run.stored_result), run.parts, [Result(*row) for row in parts]
-        )
+            if latest := completed.without_own_arguments().first() or completed.first():
+                found |= dict.fromkeys(without, latest)
+        return {step: _source(run) for step, run in found.items()}
 
     def latest(self, task_ids: Iterable[int], until: datetime, which: str = ANY_RUN) -> dict[int, RunSummary]:
         """Each task's latest run by this time."""
@@ -233,6 +235,8 @@ class RunStore:
         """Store new runs as pending, and give them ids. One that exists already keeps the id zero."""
         by_columns = defaultdict[tuple[str, ...], dict[RunRow, Values]](dict)
         for run in runs:
+            if run.key:
+                run.lane, run.ready_at = run.own_lane, run.due_at
             values = _new_values(run)
             by_columns[tuple(values)][run] = tuple(values.values())
         for columns, rows in by_columns.items():
@@ -243,16 +247,24 @@ class RunStore:
         batch.update(ADMIT, [(run.id, run.due_at) for run in runs])
 
     def note(self, runs: list[RunRow]) -> None:
-        self.sql.update(NOTE, [(run.id, run.used, *run.wait_reason) for run in runs])
+        self.sql.update(NOTE, [(run.id, run.used, *run.wait_reason) for run in runs], skip_locked=True)
+
+    def shelve(self, runs: list[RunRow]) -> None:
+        """A row that is locked stays as it is, and is found again."""
+        rows: list[Values] = [(r.id, r.lane, r.ready_at, r.lock, r.used, *r.wait_reason) for r in runs]
+        self.sql.update(SHELVE, rows, skip_locked=True)
 
     def claim(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> None:
-        batch.update(CLAIM, [(run.id, run.used, *run.arguments()) for run in runs], self.owner, now)
+        batch.update(CLAIM, [(run.id, run.used, *run.arguments(), run.lock) for run in runs], self.owner, now)
+        for run in runs if (rates := conf.get().rate_limits) else ():
+            if run.task.group in rates:
+                batch.update_one("add_start", ADD_START, [run.task.group, now])
 
     def mark_sent(self, batch: WriteBatch, runs: list[RunRow], now: datetime) -> None:
-        batch.update(SEND, [(run.id, run.used) for run in runs], now)
+        batch.update(SEND, [(run.id, run.used, run.lock) for run in runs], now)
 
     def snooze(self, batch: WriteBatch, rows: list[Values]) -> None:
-        """Make runs of this process pending again. Each row is (id, due at, delay, snoozes, output, why)."""
+        """Make runs of this process pending again. Each row has the columns of `SNOOZE`."""
         batch.update(SNOOZE, rows, self.owner)
 
     def end_woken_snoozes(self, run_ids: list[int], now: datetime) -> None:
@@ -337,6 +349,14 @@ def _new_values(run: RunRow) -> dict[str, Any]:
         "own_kwargs": run.own_kwargs,
         "part": run.part,
         "item": run.item,
+        "own_args": run.own_args,
+        "priority": run.priority,
+        "executor": run.executor,
+        "enqueued": run.enqueued,
+        "lock": run.lock,
+        "lane": run.lane,
+        "ready_at": run.ready_at,
+        "snoozed_for": run.snoozed_for,
         "used": run.used,
     }
 
@@ -346,14 +366,116 @@ def _run_row(row: Any, task: TaskRow) -> RunRow:
     return RunRow(task, sent=bool(row.sent), wait_reason=reason, **RUN.read(row))
 
 
+def _source(run: Run) -> Source:
+    parts = run.part_runs().values_list("pk", "state", "result") if run.parts else ()
+    return Source(Result(run.pk, run.state, run.stored_result), run.parts, [Result(*row) for row in parts])
+
+
 def _summary(row: Any) -> RunSummary:
     return RunSummary(has_own_kwargs=bool(row.has_own_kwargs), **SUMMARY.read(row))
 
 
+# A time that the driver could not read would stop every search.
+IN_LANE = "state = 'pending' AND lane = %s AND r.ready_at < '9999-01-01'"
+
+
+class WaitingRows:
+    """The pending runs in lanes, and what else the leader keeps in rows to choose among them."""
+
+    def __init__(self, sql: Sql) -> None:
+        self.sql = sql
+
+    def lanes(self) -> list[tuple[str, datetime]]:
+        """Each lane, and the time of its first run. It takes one step in the index for each."""
+        readable = "ready_at BETWEEN '1970-01-01' AND '9999-01-01'"
+        if self.sql.vendor.has_quick_distinct:
+            statement = f"""SELECT lane, MIN(ready_at) AS ready_at FROM {{run}}
+                WHERE state = 'pending' AND lane > '' AND {readable} GROUP BY state, lane"""
+        else:
+            following = "(SELECT lane FROM {run} WHERE state = 'pending' AND lane > %s ORDER BY lane LIMIT 1)"
+            statement = f"""WITH RECURSIVE lanes (name) AS (
+                    SELECT {following % "''"}
+                    UNION ALL SELECT {following % "name"} FROM lanes WHERE name IS NOT NULL)
+                SELECT r.lane, UTC(r.ready_at) AS ready_at FROM {{run}} r WHERE r.id IN (
+                    SELECT (SELECT id FROM {{run}} WHERE state = 'pending' AND lane = name AND {readable}
+                        ORDER BY ready_at, id LIMIT 1) FROM lanes)"""
+        return [(row.lane, instant(row.ready_at)) for row in self.sql.select(statement)]
+
+    def after(self, lane: str, at: datetime, run_id: int, most: int) -> list[tuple[datetime, int]]:
+        """The time and id of the lane's runs that come after these."""
+        later, params = "(r.ready_at, id) > (%s, %s)", [at, run_id]
+        if not self.sql.vendor.seeks_by_rows:
+            later, params = "(r.ready_at > %s OR r.ready_at = %s AND id > %s)", [at, at, run_id]
+        rows = self.sql.select(
+            f"""SELECT UTC(ready_at) AS ready_at, id FROM {{run}} r WHERE {IN_LANE} AND {later}
+            ORDER BY r.ready_at, id LIMIT %s""",
+            [lane, *params, most],
+        )
+        return [(instant(at), run_id) for at, run_id in rows]
+
+    def newest(self, lane: str, now: datetime, most: int) -> list[int]:
+        return self.sql.column(
+            f"""SELECT id FROM {{run}} r WHERE {IN_LANE} AND ready_at <= %s
+            ORDER BY ready_at DESC, id DESC LIMIT %s""",
+            [lane, now, most],
+        )
+
+    def first_for_locks(self, locks: list[str], now: datetime, leaving_out: Iterable[int]) -> dict[str, Any]:
+        """For each lock, the `id` and `task_id` of the oldest run in a lane that could take it."""
+        found, leaving_out = dict[str, Any](), [0, *islice(leaving_out, 1_000)]
+        for batch in batched(locks, KEYS_AT_ONCE // 2):
+            names = " UNION ALL ".join(["SELECT %s AS name"] * len(batch))
+            rows = self.sql.select(
+                f"""SELECT r.id, r.task_id, r."lock" FROM ({names}) l JOIN {{run}} r ON r.id = (
+                    SELECT id FROM {{run}} t WHERE t."lock" = l.name AND t."lock" > '' AND state = 'pending'
+                        AND ready_at <= %s AND lane <> '' AND waiting_for <> 'prerequisite'
+                        AND id NOT IN ({{ids}})
+                        AND (SELECT enabled OR t.by_hand FROM {{task}} WHERE id = t.task_id)
+                    ORDER BY ready_at, id LIMIT 1)""",
+                [*batch, now],
+                leaving_out,
+            )
+            found |= {row.lock: row for row in rows}
+        return found
+
+    def recall_followers(self, run_ids: list[int], now: datetime) -> set[str]:
+        """Make the runs due that wait as rows for one of these. Returns their lanes."""
+        rows = self.sql.select(
+            """SELECT f.id, f.lane FROM {run} r JOIN {dependency} d ON d.prerequisite_id = r.task_id
+            JOIN {run} f ON f.task_id = d.task_id AND f.scheduled_for = r.scheduled_for AND f."key" = r."key"
+            WHERE r.id IN ({ids}) AND f.ready_at > %s AND f.waiting_for = 'prerequisite' AND f.lane <> ''
+                AND f.finished_at IS NULL""",
+            [now],
+            run_ids,
+        )
+        self.sql.update(RECALL, [(row.id,) for row in rows], now, skip_locked=True)
+        return {row.lane for row in rows}
+
+    def correct_delays(self, now: datetime) -> None:
+        """A snooze or retry that ends further off than its length was made by a clock that was ahead."""
+        waiting = Run.objects.filter(state=State.PENDING, lane__gt="", ready_at__gt=now + CLOCK_TOLERANCE)
+        for run_id, at, delay in waiting.exclude(snoozed_for=None).values_list("pk", "due_at", "snoozed_for"):
+            if at and delay and at - delay > now + CLOCK_TOLERANCE:
+                waiting.filter(pk=run_id).update(due_at=now + delay, ready_at=now + delay)
+
+    def recent_starts(self, now: datetime) -> list[Start]:
+        return list(Start.objects.filter(at__gt=now - _longest_window())) if conf.get().rate_limits else []
+
+    def delete_old_starts(self, now: datetime) -> None:
+        if conf.get().rate_limits:
+            current = Start.objects.filter(at__range=(now - _longest_window(), now + CLOCK_TOLERANCE))
+            self.sql.delete(Start, pks(Start.objects.exclude(pk__in=current)), skip_locked=True)
+
+
+def _longest_window() -> timedelta:
+    return timedelta(seconds=1 + max(rate.seconds for rate in conf.get().rate_limits.values()))
+
+
 UNCLAIMED = f"t.sent_at IS NOT NULL AND {PENDING}"
-OF_EXECUTOR = "FROM {run} t JOIN {task} k ON k.id = t.task_id WHERE k.executor = %s"
-# The bound on the time keeps the query off the one-off runs that are stored far ahead.
-WAITING = f"""{OF_EXECUTOR} AND t.state = 'pending' AND t.scheduled_for <= %s
+OF_EXECUTOR = (
+    "FROM {run} t JOIN {task} k ON k.id = t.task_id WHERE COALESCE(NULLIF(t.executor, ''), k.executor) = %s"
+)
+WAITING = f"""{OF_EXECUTOR} AND t.state = 'pending' AND t.lane = '' AND t.scheduled_for <= %s
     AND t.sent_at IS NOT NULL AND {MAY_START}"""
 
 
@@ -375,8 +497,8 @@ class SentRuns:
     def waiting(self, executor: str, until: datetime, most: int) -> list[Any]:
         """`id`, `task_id` and `priority` of the runs that a worker may claim, best first."""
         return self.sql.select(
-            f"""SELECT t.id, t.task_id, k.priority {WAITING}
-            ORDER BY k.priority DESC, t.sent_at, t.id LIMIT %s""",
+            f"""SELECT t.id, t.task_id, COALESCE(t.priority, k.priority) AS priority {WAITING}
+            ORDER BY 3 DESC, t.sent_at, t.id LIMIT %s""",
             [executor, until, most],
         )
 

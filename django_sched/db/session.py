@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.db import Error as DatabaseError
@@ -41,7 +42,8 @@ class Session:
         self._driver: Any = None
         self._prepared: set[str] = set()
         self._socket: int | None = None
-        self._notifications = deque[Any](maxlen=1)
+        self._notifications = deque[Any](maxlen=10_000)
+        self._announced: list[tuple[str, datetime]] = []
         self._next_poll = 0.0
 
     def connect(self, *, listen: bool) -> None:
@@ -99,29 +101,48 @@ class Session:
         if self.is_connected:
             self._vendor.fail_sooner()
 
-    def wait(self, waker: "Waker", seconds: float, *, poll: bool) -> bool:
-        """Sleep until woken, or until an edit. Returns whether there may be commands to read.
+    @property
+    def listens(self) -> bool:
+        return self._socket is not None
+
+    def wait(self, waker: "Waker", seconds: float, *, poll: bool) -> tuple[bool, bool]:
+        """Sleep until woken, or until news. Returns whether woken, and whether there may be commands.
 
         Without `poll`, only PostgreSQL tells of edits.
         """
+        deadline = time.monotonic() + max(seconds, 0)
         if self._socket is not None:
             # The driver may have read a notification already, in passing, during a query.
-            edited = self._socket in waker.wait(0 if self._notifications else seconds, self._socket)
-            edited |= bool(self._notifications)
-            self._notifications.clear()
-            return edited
+            ready = waker.wait(0 if self._notifications else max(seconds, 0), self._socket)
+            if self._socket in ready:
+                self._vendor.run(";")
+            return waker.fileno() in ready, self._read_notifications()
         if not poll:
-            waker.wait(seconds)
-            return False
-        deadline = time.monotonic() + seconds
+            return bool(waker.wait(max(seconds, 0))), False
         while True:
-            woken = waker.wait(min(deadline, self._next_poll) - time.monotonic())
+            woken = bool(waker.wait(min(deadline, self._next_poll) - time.monotonic()))
             if time.monotonic() >= self._next_poll:
                 self._next_poll = time.monotonic() + POLL
                 if self.store.tasks.has_commands():
-                    return True
+                    return woken, True
             if woken or time.monotonic() >= deadline:
-                return False
+                return woken, False
+
+    def take_announced(self) -> list[tuple[str, datetime]]:
+        """The lane and time of each run that a site has announced."""
+        announced, self._announced = self._announced, []
+        return announced
+
+    def _read_notifications(self) -> bool:
+        """Returns whether any was of a command."""
+        has_commands = False
+        while self._notifications:
+            at, _space, lane = self._vendor.payload(self._notifications.popleft()).partition(" ")
+            if lane:
+                self._announced.append((lane, datetime.fromisoformat(at)))
+            else:
+                has_commands = True
+        return has_commands
 
 
 class Watchdog:

@@ -19,6 +19,7 @@ from django.db import DataError, OperationalError, connections, models
 from django.utils.translation import gettext as _
 
 from django_sched import limits
+from django_sched.models import Run
 from django_sched.models.database import alias, batched
 from django_sched.vendors import vendor_of
 from django_sched.vendors.base import MICROSECOND, Insert, Model, Update, Values, to_json
@@ -53,9 +54,9 @@ class Stale(Exception):
 class Locked(OperationalError):
     """A write was not tried, because another transaction has locked rows of these tasks."""
 
-    def __init__(self, task_ids: set[int]) -> None:
+    def __init__(self, task_ids: set[int], run_ids: Collection[int] = ()) -> None:
         super().__init__(_("Another transaction has locked one of its rows."))
-        self.task_ids = task_ids
+        self.task_ids, self.run_ids = task_ids, run_ids
 
 
 class Sql:
@@ -133,7 +134,9 @@ class Sql:
             while ids := self.locked(model, ids):
                 if time.monotonic() >= deadline:
                     tasks = f"SELECT task_id FROM {model._meta.db_table} WHERE {model._meta.pk.column}"
-                    raise Locked(set(self.column(f"{tasks} IN ({{ids}})", ids=ids)))
+                    raise Locked(
+                        set(self.column(f"{tasks} IN ({{ids}})", ids=ids)), ids if model is Run else ()
+                    )
                 time.sleep(LOCK_POLL)
         return set()
 

@@ -1,16 +1,14 @@
-"""What comes due within the next few seconds: tasks that fire, and one-off runs. The rest is only stored."""
+"""The tasks that fire within the next few seconds. The others are only in the database."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from django_sched.db.tasks import Move
 from django_sched.engine.occurrences import Occurrences
-from django_sched.engine.run_queue import RunQueue
 from django_sched.engine.tick import Tick
 from django_sched.rules import policies
 from django_sched.rules.heap import IndexedHeap
-from django_sched.rules.rows import RunRow, TaskRow
+from django_sched.rules.rows import TaskRow
 from django_sched.rules.states import Trigger
 
 BYTES_AHEAD = 16 * 2**20
@@ -18,10 +16,6 @@ BYTES_AHEAD = 16 * 2**20
 BYTES_PER_TASK = 1_000
 FIRED_PER_STEP = 500
 CATCH_UP_PAUSE = timedelta(seconds=1)
-
-PAGE = 500
-MOST_OF_TASK, MOST_IN_ALL = 2_000, 30_000
-"""With this many unfinished runs in memory, a task's further one-off runs stay in the database for now."""
 
 
 class DueHeap:
@@ -33,8 +27,8 @@ class DueHeap:
     def __init__(self, catching_up: set[int]) -> None:
         self._catching_up = catching_up
         self._horizon: datetime | None = None
-        self._unread = IndexedHeap[datetime]()
-        self._heap = IndexedHeap[tuple[datetime, int]]()
+        self._unread = IndexedHeap[int, datetime]()
+        self._heap = IndexedHeap[int, tuple[datetime, int]]()
         self._tasks: dict[int, TaskRow] = {}
         self._bytes = 0
 
@@ -129,64 +123,3 @@ class DueHeap:
 
 def _size(task: TaskRow) -> int:
     return BYTES_PER_TASK + len(task.args) + len(task.kwargs)
-
-
-class OneOffs:
-    """Takes up one-off runs as they come due. Until then they are only rows, however many there are."""
-
-    def __init__(self, queue: RunQueue) -> None:
-        self._queue = queue
-        self._horizon: datetime | None = None
-        self._tasks = IndexedHeap[datetime]()
-        """When each task may next have a one-off run that is due."""
-        self._full: dict[int, bool] = {}
-        """Tasks that wait for room in the queue, and whether each has dependents."""
-
-    def look_ahead(self, tick: Tick, horizon: datetime, *, from_start: bool = False) -> None:
-        """Find the tasks that have one-off runs between the last horizon and this one."""
-        after, self._horizon = None if from_start else self._horizon, horizon
-        self.check_at(tick.store.runs.tasks_with_one_offs(after, horizon), tick.now)
-
-    def check_at(self, task_ids: Iterable[int], at: datetime) -> None:
-        """These tasks may have a one-off run at this time. Beyond the horizon, `look_ahead` will find it."""
-        if self._horizon and at <= self._horizon:
-            for task_id in task_ids:
-                self._tasks.put(task_id, min(at, self._tasks.key_of(task_id) or at))
-
-    def has_due(self, now: datetime) -> bool:
-        at = self.next_time(now)
-        return bool(at and at <= now)
-
-    def next_time(self, now: datetime) -> datetime | None:
-        return now if any(map(self._has_room, self._full)) else self._tasks.first_key()
-
-    def admit_due(self, tick: Tick, new: Occurrences) -> None:
-        now, horizon = tick.now, self._horizon or tick.now
-        self.check_at(with_room := list(filter(self._has_room, self._full)), now)
-        self._full = {task_id: flag for task_id, flag in self._full.items() if task_id not in with_room}
-        task_ids: list[int] = []
-        while len(task_ids) < PAGE and (at := self._tasks.first_key()) and at <= now:
-            task_ids.append(self._tasks.pop())
-        tasks = {}
-        for task in tick.read_tasks(task_ids):
-            if task.timing.enabled and self._has_room(task.id, has_dependents=task.has_dependents):
-                tasks[task.id] = task
-            elif task.timing.enabled:
-                self._full[task.id] = task.has_dependents
-        runs: list[RunRow] = tick.quarantine.read(
-            tasks, lambda ids: tick.store.runs.one_offs({pk: tasks[pk] for pk in ids}, horizon, PAGE)
-        )
-        new.prepare(tasks.values())
-        for run in runs:
-            if run.scheduled_for <= now and not new.is_full:
-                new.admit(run)
-            else:
-                self.check_at([run.task.id], run.scheduled_for)
-        if len(runs) >= PAGE:  # any of them may have more
-            self.check_at(tasks, min(run.scheduled_for for run in runs[PAGE - 1 :]))
-
-    def _has_room(self, task_id: int, *, has_dependents: bool = False) -> bool:
-        own = len(self._queue.runs_of(task_id))
-        if len(self._queue.runs) < MOST_IN_ALL:
-            return own < MOST_OF_TASK
-        return not (own or has_dependents or self._full.get(task_id))

@@ -1,6 +1,7 @@
 """A scheduler's loop: wait; then record, plan and claim in one transaction; then start the jobs."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 
@@ -8,7 +9,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf
 from django_sched.db import Store
-from django_sched.db.session import Watchdog
+from django_sched.db.session import POLL, Watchdog
 from django_sched.engine import recorder
 from django_sched.engine.owner import Control, Owner
 from django_sched.engine.planner import Planner
@@ -21,6 +22,11 @@ from django_sched.rules.states import Reason
 # Seconds between heartbeats. An idle leader beats only when it sweeps.
 BUSY_BEAT = 1.0
 STANDBY_BEAT = 0.4
+
+LISTENING_SURVEY = 2.0
+"""Seconds between surveys of the lanes, where sites can announce their runs."""
+SURVEY_SHARE = 0.05
+"""Surveys take at most this share of the time. Many lanes, or rows that await a vacuum, make them slow."""
 
 COMMANDS_PER_TICK = 500
 LEASES_UNTIL_LOST = 3
@@ -53,17 +59,33 @@ class Loop:
         self._has_sound_peer = False
         """Whether another scheduler could take over, and run jobs."""
         self._has_more_commands = False
+        self._next_survey = -math.inf
         self._refused: dict[int, str] = {}
 
     def step(self, watchdog: Watchdog) -> Tick | None:
-        """Wait until there is work, and take a tick. Returns it if it was committed."""
+        """Wait until there is work, and take a tick. Returns it if one was committed."""
         try:
             with watchdog.watching():
-                return self.tick(self.owner.wait(self._beat_every(), self._deadline(), poll=self.leading))
+                agenda = self.owner.wait(
+                    self._beat_every(), self._deadline(), poll=self.leading, at_most=self._until_next_look()
+                )
+                self.look(survey=time.monotonic() >= self._next_survey)
+                if agenda is None and not (self.planner and self.planner.has_work(utcnow())):
+                    return None
+                return self.tick(agenda or Agenda(edits=False))
         except Exception as error:
             self._restart_planner()
             self.owner.recover(error, watchdog)
             return None
+
+    def look(self, *, survey: bool) -> None:
+        """Before a tick, find waiting runs for it. A `survey` also finds those that nobody has announced."""
+        announced, began = self.owner.session.take_announced(), time.monotonic()
+        if self.planner:
+            self.planner.look(utcnow(), announced, survey=survey)
+        if survey:
+            pause = LISTENING_SURVEY if self.owner.session.listens else POLL
+            self._next_survey = began + max(pause, (time.monotonic() - began) / SURVEY_SHARE)
 
     def tick(self, agenda: Agenda) -> Tick:
         now = utcnow()
@@ -137,6 +159,8 @@ class Loop:
             self.planner = Planner(tick, self._local, by_clock=self._by_clock)
 
     def _lead(self, tick: Tick) -> None:
+        if tick.quarantine.after_failure:
+            tick.quarantine.load()
         self._take_commands(tick)
         self._end_orphans(tick)
         if planner := self.planner:
@@ -193,6 +217,13 @@ class Loop:
         if self._has_more_commands:
             return now
         return self.planner.deadline(now) if self.planner else None
+
+    def _until_next_look(self) -> float:
+        if not self.planner:
+            return math.inf
+        now = utcnow()
+        at = self.planner.next_look(now)
+        return min(self._next_survey - time.monotonic(), (at - now).total_seconds() if at else math.inf)
 
     def _beat_every(self) -> float:
         if not self.leading:

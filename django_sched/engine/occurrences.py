@@ -108,16 +108,45 @@ class Occurrences:
         if self._let_in(run) and run.task.has_dependents:
             self._follow(run)
 
-    def fan_out(self, step: RunRow) -> None:
-        """Give a step its parts, or end it if they have all ended."""
-        attempts = self.runs.of_step(step)
-        if step.parts is not None:
-            self.decisions.endings += filter(None, [fan_out.gather(step, attempts)])
-        elif isinstance(parts := fan_out.begin(step, self.runs.source_of(step), attempts, self.now), Ending):
-            self.decisions.endings.append(parts)
-        else:
-            self.decisions.fanned_out.append(step)
-            self.decisions.new += parts
+    def fan_out(self, steps: list[RunRow]) -> list[RunRow]:
+        """Give steps their parts, or end those whose parts have all ended. Returns those left for later."""
+        by_task = defaultdict(list)
+        for step in steps:
+            by_task[step.task.id].append(step)
+        left: list[RunRow] = []
+        for task_id, own in by_task.items():
+            self.quarantine.attempt(task_id, self._fan_out, own, left)
+        return left
+
+    def _fan_out(self, steps: list[RunRow], left: list[RunRow]) -> None:
+        attempts = self.runs.of_steps(steps)
+        sources = self.runs.sources_of([step for step in steps if step.parts is None])
+        for step in steps:
+            if step.parts is not None:
+                self.decisions.endings += filter(None, [fan_out.gather(step, attempts[step])])
+            elif self.is_full:
+                left.append(step)
+            elif isinstance(
+                parts := fan_out.begin(step, sources.get(step), attempts[step], self.now), Ending
+            ):
+                self.decisions.endings.append(parts)
+            else:
+                step.lane, step.open_parts = "", len(parts)
+                self.decisions.fanned_out.append(step)
+                self.decisions.new += parts
+
+    def with_parts(self, runs: Iterable[RunRow]) -> list[RunRow]:
+        """These runs of one task, and the unfinished parts of the steps among them, in memory or not."""
+        known = {run.id or -number: run for number, run in enumerate(runs)}
+        if steps := [run for run in known.values() if run.parts]:
+            task = steps[0].task
+            ids = [
+                row.id for rows in self.runs.of_steps(steps).values() for row in rows if row.part is not None
+            ]
+            known |= {
+                run.id: self.queue.runs.get(run.id, run) for run in self.runs.read(ids, {task.id: task})
+            }
+        return list(known.values())
 
     def make_up_for(self, task: TaskRow) -> None:
         """Give an `@after` task the occurrences that it did not get while it was set aside."""
@@ -200,16 +229,9 @@ class Occurrences:
             return False
         if admission is Admission.REPLACE:
             replaced = {ending.run for ending in self.decisions.replaced} if unstored else ()
-            steps = {other.step for other in ahead if other.parts}
-            if steps:
-                ahead = [
-                    *ahead,
-                    *(o for o in self.queue.runs_of(task_id) if o.part is not None and o.step in steps),
-                ]
             self.decisions.replaced += [
                 Ending(other, State.FAILED, Reason.CANCELLED, _("Replaced by a newer run."), run)
-                for other in ahead
-                if other not in replaced
+                for other in self.with_parts(other for other in ahead if other not in replaced)
             ]
         elif not ahead and run.trigger == Trigger.SCHEDULE:
             # Count the wait from the due time. Counted from now, a wait as long as the interval would
@@ -241,6 +263,7 @@ class Occurrences:
             return None
         self._followed.add((task.id, at, cause.key))
         run = RunRow(task, at, trigger, policies.due_at(task.id, task.jitter, at), key=cause.key)
+        run.priority = cause.priority
         run.own_kwargs = "{}" if cause.own_kwargs else None  # so that it too speaks only for itself
         is_join = len(self.graph.pacemakers(task.id)) > 1
         run.is_manual = cause.is_manual or (is_join and not (cause.key or self.graph.timeline(task.id)))

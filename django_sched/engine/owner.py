@@ -67,12 +67,23 @@ class Owner:
         self.trouble = ""
         """Why the connection was last given up. The next commit clears it."""
         self._quarantine = Quarantine(store, utcnow())
-        self._failures = 0
-        """How many ticks in a row have failed."""
+        self._has_failed = False
+        self._recoveries = 0
+        """How many failures `recover` has seen since the last commit."""
         self._last_beat = self._last_sweep = self._connected_since = -math.inf
 
-    def wait(self, beat_every: float, deadline: datetime | None = None, *, poll: bool = False) -> Agenda:
-        """Sleep until a job ends, an edit arrives or a time comes. Without `poll`, edits may be missed."""
+    def wait(
+        self,
+        beat_every: float,
+        deadline: datetime | None = None,
+        *,
+        poll: bool = False,
+        at_most: float = math.inf,
+    ) -> Agenda | None:
+        """Sleep until a job ends, an edit arrives or a time comes. Without `poll`, edits may be missed.
+
+        Returns None if no tick is needed: `at_most` seconds have passed, or runs were announced.
+        """
         if not self.session.is_connected:
             self.session.connect(listen=not self._remote)
             self._connected_since, self._last_sweep = time.monotonic(), -math.inf
@@ -81,8 +92,15 @@ class Owner:
         seconds = next_beat - time.monotonic()
         for at in filter(None, [deadline, self.next_retry()]):
             seconds = min(seconds, (at - utcnow()).total_seconds())
-        edits = bool(self._failures) or self.session.wait(self._control.waker, max(seconds, 0), poll=poll)
+        until = time.monotonic() + seconds
+        woken, edits = (
+            (True, True)
+            if self._has_failed
+            else self.session.wait(self._control.waker, min(seconds, at_most), poll=poll)
+        )
         now = time.monotonic()
+        if not (woken or edits or now >= until):
+            return None
         return Agenda(edits or now >= next_beat, beat=now >= next_beat, sweep=now >= next_sweep)
 
     def next_retry(self) -> datetime | None:
@@ -97,8 +115,8 @@ class Owner:
         record, the tick is routine, and PostgreSQL gets its writes in one round trip.
         """
         self.runner.collect()
-        quarantine = self._quarantine.for_tick(now, after_failure=bool(self._failures))
-        if self._failures or agenda.sweep:  # a tick that we gave up on may have reached the database late
+        quarantine = self._quarantine.for_tick(now, after_failure=self._has_failed)
+        if self._has_failed or agenda.sweep:  # a tick that we gave up on may have reached the database late
             self.runner.doubt()
         is_routine = only_claims and self.runner.is_routine and not (any(agenda) or quarantine.in_savepoints)
         # A remote worker has to lock a run before it claims it. A leader knows which are free.
@@ -113,10 +131,10 @@ class Owner:
                 if agenda.beat:
                     self.runner.show_progress(tick)
         except BaseException:
-            self._failures += 1
+            self._has_failed = True
             raise
         self.runner.dispatch(tick)
-        self._quarantine, self._failures = quarantine, 0
+        self._quarantine, self._has_failed, self._recoveries = quarantine, False, 0
         quarantine.log()
         if agenda.sweep:
             self._last_sweep = time.monotonic()  # counted from its end, so slow sweeps leave time for jobs
@@ -140,12 +158,12 @@ class Owner:
         return now - self._connected_since >= seconds and now - self._last_beat <= self._lease
 
     def recover(self, error: Exception, watchdog: Watchdog) -> None:
-        """Call when `wait` or `tick` has raised. Jobs and timeouts go on, and outcomes wait in the runner."""
-        if isinstance(error, Stale) or self._failures <= 1:
+        """Call when a step has raised. Jobs and timeouts go on, and outcomes wait in the runner."""
+        self._has_failed, self._recoveries = True, self._recoveries + 1
+        if isinstance(error, Stale) or self._recoveries == 1:
             with watchdog.watching():
                 if self.session.is_usable:
                     return  # the next tick uses savepoints, and finds the task at fault
-        self._failures += 1
         self.session.close()
         if str(error) != self.trouble:
             self.trouble = str(error) or type(error).__name__

@@ -1,7 +1,7 @@
 """The leader's decisions: edits are applied, occurrences made, prerequisites judged, and runs chosen."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from itertools import islice
@@ -10,23 +10,28 @@ from django.utils.translation import gettext as _
 
 from django_sched import conf, schedules
 from django_sched.db.dependencies import DependencyResolver
-from django_sched.db.sql import to_json
+from django_sched.db.runs import WaitingRows
+from django_sched.db.sql import instant, to_json
 from django_sched.db.tasks import Move
 from django_sched.engine import recorder
-from django_sched.engine.due import DueHeap, OneOffs
+from django_sched.engine.backlog import Backlog
+from django_sched.engine.due import DueHeap
 from django_sched.engine.occurrences import Occurrences
 from django_sched.engine.reader import Reader, Rows
+from django_sched.engine.ready import FreeWorkers, Places, Rates
 from django_sched.engine.recorder import Decisions
-from django_sched.engine.run_queue import FreeWorkers, Groups, RunQueue, order_to_add
+from django_sched.engine.run_queue import RunQueue, order_to_add
 from django_sched.engine.tick import Tick
 from django_sched.rules import policies, prerequisites, timing
-from django_sched.rules.rows import Ending, RunRow, TaskRow
-from django_sched.rules.states import Reason, State, Trigger
+from django_sched.rules.rows import LOCK_LANE, Ending, RunRow, RunSummary, TaskRow, WaitReason
+from django_sched.rules.states import Reason, State, WaitingFor
 from django_sched.rules.timing import ScheduleState, SkippedRange
 
 # What one tick does at most, which keeps it short however much is due.
 JUDGED_PER_STEP = 500
-FANNED_OUT_PER_STEP = 100
+FANNED_OUT_AT_ONCE = (1, 4, 16, 64, 256)
+"""Steps are read in growing batches, because one of them may fill the tick."""
+LOCKS_PER_STEP = 1_000
 NOTED_PER_STEP = 2_000
 RECHECKED_PER_SWEEP = 500
 
@@ -36,6 +41,8 @@ LEAD = timedelta(seconds=2)
 """The horizon is moved on when it is this near."""
 FULL_CHECK = timedelta(minutes=1)
 """How often to look for pending runs that no command has named."""
+SHORTEST_SHELF, LONGEST_SHELF = timedelta(minutes=1), timedelta(hours=6)
+"""When a follower that is only a row is looked at again, in case the end of its input went unnoticed."""
 BLINK = timedelta(seconds=1)
 """A shorter break in scheduling does not make an occurrence a catch-up."""
 
@@ -51,9 +58,11 @@ class Planner:
         self._by_clock, self._now = by_clock, tick.now
         self._remote = conf.get().remote_executors.keys() - local
         self._executors = {*local, *self._remote}
-        self._resolver = _resolver(tick)
+        self._resolver, self._rows = _resolver(tick), WaitingRows(tick.store.sql)
+        self._set_aside: Container[int] = ()
         # These outlast a restart, because the rows do not hold them.
-        self._groups = Groups(conf.get().group_limits)
+        self._places = Places(conf.get().group_limits, conf.get().rate_limits)
+        self._is_new = True
         self._waits: dict[int, datetime] = {}
         """Since when runs have waited for their prerequisites."""
         self._catching_up: set[int] = set()
@@ -61,9 +70,9 @@ class Planner:
         self._blind_since: datetime | None = tick.now
         """Since when its memory has been empty."""
         self._empty_memory()
-        jobs = tick.store.lease.groups_of_jobs() if conf.get().group_limits else {}
+        jobs = tick.store.lease.places_of_jobs()
         for run_id in jobs.keys() - tick.store.runs.status(jobs).keys():
-            self._groups.keep_place(run_id, jobs[run_id], _stopped_by(tick.now))
+            self._places.keep_place(run_id, *jobs[run_id], _stopped_by(tick.now))
 
     def restart(self, now: datetime) -> None:
         """Drop what was read from the rows, for the next tick to read again."""
@@ -72,23 +81,28 @@ class Planner:
         self._empty_memory()
 
     def _empty_memory(self) -> None:
-        self.queue = RunQueue(self._groups, self._executors)
-        self._due, self._one_offs = DueHeap(self._catching_up), OneOffs(self.queue)
+        self.queue = RunQueue(self._places, self._executors)
+        self._due, self._backlog = DueHeap(self._catching_up), Backlog(self._rows, self.queue)
         self._reader = Reader(self.queue, self._due)
         self._horizon = self._next_full_check = self._now
+        self._ended_inputs: list[int] = []
+        """Runs that have just ended, and whose followers may be only rows."""
+        self._fetched_locks: set[str] = set()
 
     # Between ticks.
 
     def has_work(self, now: datetime) -> bool:
         """Whether `plan` has anything to do."""
-        if self._blind_since or self._reader.has_work or self.queue.has_work or now < self._now:
+        if self._blind_since or self._reader.has_work or self.queue.has_work or self._ended_inputs:
+            return True
+        if now < self._now:  # the clock was set back
             return True
         at = self.next_time(now)
         return bool(at and at <= now) or (self._by_clock and self._horizon - LEAD <= now)
 
     def next_time(self, now: datetime) -> datetime | None:
         """The earliest time that anything in memory is waiting for."""
-        times = self._due.next_time(now), self._one_offs.next_time(now), self.queue.next_time()
+        times = self._due.next_time(now), self.queue.next_time()
         return min(filter(None, times), default=None)
 
     def deadline(self, now: datetime) -> datetime:
@@ -97,14 +111,29 @@ class Planner:
             return now
         return min(self._horizon - LEAD, self.next_time(now) or self._horizon)
 
+    def next_look(self, now: datetime) -> datetime | None:
+        return now if self._by_clock and self._backlog.needs_survey else self._backlog.next_time()
+
+    def look(self, now: datetime, announced: Iterable[tuple[str, datetime]], *, survey: bool) -> None:
+        """Find runs that wait as only rows and may start. This only reads, so it needs no tick."""
+        self._backlog.announced(announced, now)
+        if self._by_clock and (survey or self._backlog.needs_survey):
+            self._backlog.survey()
+        for task_id, run_ids in self._backlog.look(now, self._set_aside).items():
+            self._reader.add_found(task_id, run_ids)
+
     def coming_actions(self) -> dict[str, Counter[str]]:
         return self._due.coming_actions()
 
     # A tick.
 
     def note_changes(self, tick: Tick) -> None:
+        self._set_aside = tick.quarantine.set_aside
+        for event in tick.events if self._places.rates.limits else ():
+            if event.outcome:  # a job starts a little after its claim, or much later if a worker had to boot
+                self._places.started(event.run_id, min(event.outcome.started_at, tick.now))
         for run_id in tick.completed_runs:
-            self.queue.end(run_id, tick.now, completed=True)
+            self._end(run_id, tick.now, completed=True)
         self._reader.add_runs(tick.changed_runs)
         self._reader.add_tasks(tick.changed_tasks)
 
@@ -119,26 +148,30 @@ class Planner:
                 self._take_in(tick, rows, new)
             with self._step(tick) as new:
                 self._align(tick, rows.tasks.values(), new)
+        if self._is_new:
+            self._take_over(tick)
         self._judge(tick)  # first, so that a run which gives up now is no overlap for the next
         if self._due.has_due(tick.now):
             with self._step(tick) as new:
                 self._due.fire(tick, new, self._watching_since)
-        if self._one_offs.has_due(tick.now):
-            with self._step(tick) as new:
-                self._one_offs.admit_due(tick, new)
         self._judge(tick)
         self._fan_out(tick)
+        self._settle_locks(tick)
+        self._recall_followers(tick)
         if tick.agenda.beat:
             self._store(tick, Decisions(noted=self.queue.changed_waits(NOTED_PER_STEP)))
 
     def take(self, free_workers: FreeWorkers, now: datetime) -> list[RunRow]:
         """The runs to start, best first."""
         self.queue.advance(now)
-        return self.queue.take(free_workers)
+        return self.queue.take(free_workers, now)
 
     def drop_stale_tasks(self, tick: Tick) -> None:
         """Forget the tasks that were set aside, or whose writes missed. The latter are read again."""
+        for run_id in tick.quarantine.take_stale_runs():
+            self.queue.let_go(run_id, tick.now)
         if task_ids := tick.quarantine.take_stale():
+            self._backlog.needs_survey = True
             self._drop(task_ids)
             self._reader.add_tasks(task_ids - tick.quarantine.set_aside.keys())
             self._resolver = _resolver(tick)
@@ -159,17 +192,29 @@ class Planner:
         endings = stored.stored_endings()
         ended = {ending.run for ending in endings}
         for run in ended:
-            self.queue.end(run.id, tick.now)
+            self._end(run.id, tick.now)
         done = [e.run for e in endings if e.state == State.COMPLETED and e.run.is_last_if_completed]
         self._reader.add_tasks(run.task.id for run in done)
-        self.queue.invalidate(stored.fanned_out)  # a step may have got no new part
+        self.queue.invalidate(step for step in stored.fanned_out if not step.open_parts)
+        for run in stored.shelved:
+            self._rewind(run)
         for run in stored.new + stored.admitted:
-            if not run.id or self._reader.has_not_loaded(run.task.id):  # with no id, it existed already
-                self._reader.add_tasks([run.task.id], edited=False)
+            if not run.id or (not run.key and self._reader.has_not_loaded(run.task.id)):
+                self._reader.add_tasks([run.task.id], edited=False)  # with no id, it existed already
             elif run in ended:
                 self.queue.run_added(run.task.id)
+            elif run.part is not None or (run.lane and run.ready_at and run.ready_at > tick.now):
+                self._rewind(run)
             else:
                 self.queue.add(run, tick.now)
+
+    def _end(self, run_id: int, now: datetime, *, completed: bool = False) -> None:
+        if not (run := self.queue.runs.get(run_id)) or run.may_have_followers_in_rows:
+            self._ended_inputs.append(run_id)
+        self.queue.end(run_id, now, completed=completed)
+
+    def _rewind(self, run: RunRow) -> None:
+        self._backlog.rewind(run.lane, run.ready_at or run.scheduled_for)
 
     # Finding what has changed.
 
@@ -177,7 +222,7 @@ class Planner:
         now = tick.now
         if now < self._now - BLINK:  # the clock was set back
             self._now = self._watching_since = self._blind_since = now
-            self._waits = {}
+            self._waits, self._places.rates, self._is_new = {}, Rates(conf.get().rate_limits), True
             self._empty_memory()
         self._now = now
         self.drop_stale_tasks(tick)
@@ -186,7 +231,6 @@ class Planner:
         if self._by_clock and (tick.agenda.sweep or self._horizon - LEAD <= now):
             self._horizon = max(now + HORIZON, self._horizon)
             self._due.look_ahead(tick, self._horizon)
-            self._one_offs.look_ahead(tick, self._horizon)
         if tick.agenda.sweep:
             self._sweep(tick)
 
@@ -199,27 +243,41 @@ class Planner:
         self._reader.find_unfinished(tick)
         self._blind_since, self._next_full_check = None, tick.now + FULL_CHECK
 
+    def _take_over(self, tick: Tick) -> None:
+        """Once the started runs are in memory, take account of what earlier leaders and clocks have left."""
+        self._is_new = False
+        for start in self._rows.recent_starts(tick.now):
+            self._places.rates.started(start.group, (-start.pk, 0), min(start.at, tick.now) + BLINK / 10)
+        self._rows.correct_delays(tick.now)
+        self._backlog.needs_survey = True
+
     def _sweep(self, tick: Tick) -> None:
         """Have some tasks and runs read again, in case they were changed without a command."""
         self._reader.find_some_edits(tick)
         for task_id in self.queue.rotate(RECHECKED_PER_SWEEP):
             self._reader.add_tasks([task_id], edited=False)
             self.queue.invalidate(islice(self.queue.runs_of(task_id), 100))
-        self._groups.expire(tick.now)
+        for run_id in self._places.overdue(tick.now):
+            self.queue.let_go(run_id, tick.now)
+        self._rows.delete_old_starts(tick.now)
         if self._next_full_check <= tick.now:
             self._next_full_check = tick.now + FULL_CHECK
             self._reader.find_unfinished(tick)
-            self._one_offs.look_ahead(tick, self._horizon, from_start=True)
 
     # Making the cursors, the heap and the queue agree with rows that have just been read.
 
     def _take_in(self, tick: Tick, rows: Rows, new: Occurrences) -> None:
-        self.queue.mark_running(rows.claimed)
+        self.queue.mark_running(rows.claimed, tick.now)
+        for row in rows.in_lanes:
+            self.queue.let_go(row.id, tick.now)
+            self._backlog.rewind(row.lane, instant(row.ready_at) or tick.now)
         for run_id, completed in rows.ended.items():
-            self.queue.end(run_id, tick.now, completed=completed)
+            self._end(run_id, tick.now, completed=completed)
         if rows.deleted:
             self._drop(rows.deleted)
-            self._groups.tasks_deleted(set(rows.deleted), _stopped_by(tick.now))
+            self._places.tasks_deleted(set(rows.deleted), tick.now, _stopped_by(tick.now))
+            for run_id in self._places.overdue(tick.now):
+                self.queue.let_go(run_id, tick.now)
             new.decisions.deleted += rows.deleted
         tasks = {}
         for task in rows.tasks.values():
@@ -261,9 +319,9 @@ class Planner:
                 self.queue.remove(run)
 
     def _reposition(self, tick: Tick, task: TaskRow, new: Occurrences) -> TaskRow:
-        was_paused = task.position and not task.position.timing.enabled
-        if task.timing.enabled and (was_paused or task.id in tick.quarantine.retried):
-            self._one_offs.check_at([task.id], tick.now)
+        if task.timing.enabled:
+            self._backlog.resume(task.id)
+        self._backlog.needs_survey |= task.id in tick.quarantine.retried
         return self._move(task, *timing.reposition(task.position, task.timing, tick.now), new)
 
     def _move(
@@ -281,16 +339,26 @@ class Planner:
     def _adopt(self, run: RunRow, task: TaskRow, new: Occurrences) -> bool:
         """Put a stored run in the queue. Returns False for one that has yet to be admitted."""
         run.task, is_pending = task, run.state == State.PENDING
-        if is_pending and run.sent and task.executor not in self._remote:
+        is_paused = is_pending and run.waits_if_paused and not task.timing.enabled
+        if is_pending and run.sent and (is_paused or (run.executor or task.executor) not in self._remote):
             run.sent = False  # its message will start nothing
             new.decisions.unsent.append(run)
+        if is_pending and run.key and not run.sent and run.parts is None:
+            ready_at = (run.lane and run.ready_at) or run.due_at or run.scheduled_for
+            if is_paused:
+                self._backlog.pause(task.id)
+            if is_paused or ready_at > new.now:
+                self._shelve(run, run.own_lane, ready_at, run.wait_reason, new.decisions)
+                return True
+        if run.key and not (run.due_at or task.has_dependents):
+            run.due_at = run.scheduled_for  # with no followers to make, its claim can store that
         corrected = policies.corrected_due_at(run, new.now) if is_pending else None
         run.due_at = corrected or run.due_at
         if known := self.queue.runs.get(run.id):
             if (known.state, known.sent, known.due_at) == (run.state, run.sent, run.due_at):
                 return True
             self.queue.remove(known)
-        self._groups.leave(run.id)
+        self.queue.let_go(run.id, new.now)
         if corrected:
             new.decisions.admitted.append(run)
         elif run.due_at or not is_pending:
@@ -300,39 +368,43 @@ class Planner:
 
     def _admit(self, runs: list[RunRow], new: Occurrences) -> None:
         """Let in the runs that people have stored."""
-        manual = sorted((run for run in runs if run.trigger != Trigger.ONE_OFF), key=lambda run: run.id)
-        new.prepare(run.task for run in manual)
-        new.started_together(manual)
-        for run in manual:
-            if new.is_full:
-                self._reader.add_runs([run.id])
-            else:
+        new.prepare(run.task for run in runs)
+        new.started_together(runs)
+        for run in sorted(runs, key=lambda run: run.id):
+            if not new.is_full:
                 new.admit(run)
-        for run in runs:
-            if run.trigger == Trigger.ONE_OFF:
-                self._one_offs.check_at([run.task.id], run.scheduled_for)
+            elif run.lane:
+                self._reader.add_found(run.task.id, [run.id])
+            else:
+                self._reader.add_runs([run.id])
 
     def _skip_pending(self, task: TaskRow, new: Occurrences) -> None:
         """Skip the pending runs of a task that is paused or done. One-off runs are left to wait."""
         error = _("The task runs once, and has completed.") if task.is_done else _("The task was paused.")
-        for run in list(self.queue.runs_of(task.id)):
-            if run.state != State.PENDING or run.by_hand:
-                continue
-            if run.trigger != Trigger.ONE_OFF:
+        runs = [run for run in self.queue.runs_of(task.id) if not (run.by_hand or run.waits_if_paused)]
+        for run in new.with_parts(runs):
+            if run.state == State.PENDING:
                 new.decisions.endings.append(Ending(run, State.SKIPPED, Reason.DISABLED, error))
-            elif not task.timing.enabled:
-                self.queue.remove(run)
-                self._groups.leave(run.id)
+
+    def _shelve(self, run: RunRow, lane: str, at: datetime, why: WaitReason, decisions: Decisions) -> None:
+        """Have a pending run wait as only a row."""
+        self.queue.let_go(run.id, self._now)
+        if (run.lane, run.ready_at, run.wait_reason) == (lane, at, why):
+            self._rewind(run)
+        else:
+            run.lane, run.ready_at, run.wait_reason = lane, at, why
+            decisions.shelved.append(run)
 
     # Moving runs on.
 
     def _judge(self, tick: Tick) -> None:
         """Settle the waiting runs whose prerequisites may have changed."""
         self.queue.advance(tick.now)
-        endings, by_task = [], defaultdict(list)
-        for run in self.queue.unrunnable():
-            error = _('SCHED["EXECUTORS"] has no entry %r.') % run.task.executor
-            endings.append(Ending(run, State.FAILED, Reason.BAD_ACTION, error))
+        for run in self.queue.take_surplus():
+            self._rewind(run)
+        decisions, by_task = Decisions(), defaultdict(list)
+        for run, error in self.queue.unrunnable().items():
+            decisions.endings.append(Ending(run, State.FAILED, Reason.BAD_ACTION, error))
         for run in self.queue.unjudged(JUDGED_PER_STEP):
             by_task[run.task.id].append(run)
 
@@ -344,18 +416,57 @@ class Planner:
 
         for run, verdict in tick.quarantine.read(by_task, lambda task_ids: list(judge(task_ids))):
             if isinstance(verdict, Ending):
-                endings.append(verdict)
+                decisions.endings.append(verdict)
+            elif other := self._input_in_rows(run, verdict):
+                waited = min(max(tick.now - run.scheduled_for, SHORTEST_SHELF), LONGEST_SHELF)
+                at = min(tick.now + waited, verdict.until or tick.now + waited)
+                why = WaitReason(WaitingFor.PREREQUISITE.value, verdict.until, other.task_id, other.id)
+                self._shelve(run, run.own_lane, at, why, decisions)
             else:
                 self.queue.wait(run, verdict, tick.now)
-        if by_task or endings:
-            self._store(tick, Decisions(endings=endings))
+        if by_task or decisions:
+            self._store(tick, decisions)
+
+    def _input_in_rows(self, run: RunRow, waiting: prerequisites.Waiting) -> RunSummary | None:
+        """A run with this one's key that it waits for, and that is itself only a row."""
+        others = (each.run for each in waiting.inputs if each.run and each.run.key)
+        return next((other for other in others if other.id not in self.queue.runs), None)
 
     def _fan_out(self, tick: Tick) -> None:
         with self._step(tick) as new:
-            for _count in range(FANNED_OUT_PER_STEP):
-                if new.is_full or not (step := self.queue.take_step()):
-                    break
-                tick.quarantine.attempt(step.task.id, new.fan_out, step)
+            for size in FANNED_OUT_AT_ONCE:
+                if not new.is_full and (steps := self.queue.take_steps(size)):
+                    self.queue.invalidate(new.fan_out(steps))
+
+    def _settle_locks(self, tick: Tick) -> None:
+        """Give each free lock to the oldest run that wants it, and have the others wait as only rows.
+
+        That run may be only a row itself. It is then read first, and the lock is given in the next tick.
+        """
+        if not (locks := self.queue.take_unsettled_locks(LOCKS_PER_STEP)):
+            return
+        free = [lock for lock in locks if not (self.queue.holder_of(lock) or lock in self._fetched_locks)]
+        firsts = self._rows.first_for_locks(free, tick.now, tick.quarantine.held_runs)
+        self._fetched_locks.difference_update(locks)
+        decisions = Decisions()
+        for lock in locks:
+            if (first := firsts.get(lock)) and first.id not in self.queue.runs:
+                self._reader.add_found(first.task_id, [first.id])
+                self._fetched_locks.add(lock)
+                self.queue.check_lock(lock)
+                continue
+            for run in self.queue.settle_lock(lock, tick.now):
+                if run.key:
+                    self._backlog.crowded(run.own_lane)
+                    at, why = run.ready_at or run.due_at or tick.now, WaitReason(WaitingFor.LOCK.value)
+                    self._shelve(run, LOCK_LANE + lock, at, why, decisions)
+        self._store(tick, decisions)
+
+    def _recall_followers(self, tick: Tick) -> None:
+        """The followers of the runs that have just ended need wait as rows no longer."""
+        run_ids, self._ended_inputs = self._ended_inputs, []
+        for lane in self._rows.recall_followers(run_ids, tick.now):
+            self._backlog.rewind(lane, tick.now)
 
 
 def _resolver(tick: Tick) -> DependencyResolver:

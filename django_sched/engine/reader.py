@@ -3,11 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django_sched.engine.due import DueHeap
 from django_sched.engine.run_queue import RunQueue
-from django_sched.engine.tick import Tick
+from django_sched.engine.tick import Suspect, Tick
 from django_sched.rules.rows import RunRow, TaskRow
 from django_sched.rules.states import UNFINISHED, State
 from django_sched.rules.timing import CLOCK_TOLERANCE, READ_AHEAD
@@ -33,6 +33,8 @@ class Rows(NamedTuple):
     """The runs that have ended or gone, and whether each completed."""
     claimed: list[int]
     """The runs that a remote worker has claimed."""
+    in_lanes: list[Any]
+    """`id`, `lane` and `ready_at` of the changed runs that now wait as only rows."""
 
 
 class Reader:
@@ -46,13 +48,15 @@ class Reader:
         """Those to read in the next tick, however many they are."""
         self._edited: set[int] = set()
         self._runs: list[int] = []
+        self._found: list[Suspect] = []
+        """Runs in lanes that are to come into memory."""
         self._unswept = deque[tuple[int, int]]()
         """The ranges of task ids that this round of sweeps has yet to look at, one in each tick."""
         self._ranges_per_sweep = self._ranges_due = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._tasks or self._runs or self._ranges_due)
+        return bool(self._tasks or self._runs or self._found or self._ranges_due)
 
     def has_not_loaded(self, task_id: int) -> bool:
         """Whether the task may have unfinished runs of which the queue knows nothing."""
@@ -60,6 +64,9 @@ class Reader:
 
     def add_runs(self, run_ids: Iterable[int]) -> None:
         self._runs += run_ids
+
+    def add_found(self, task_id: int, run_ids: Iterable[int]) -> None:
+        self._found += [Suspect(task_id, run_id) for run_id in run_ids]
 
     def add_tasks(self, task_ids: Iterable[int], *, edited: bool = True) -> None:
         for task_id in task_ids:
@@ -94,31 +101,39 @@ class Reader:
                 self._tasks[row.task_id] = row.runs
                 if row.started:
                     self._urgent.add(row.task_id)
-        self._urgent.update(run.task.id for run in self._queue.groups.holders())
+        self._urgent.update(run.task.id for run in self._queue.places.holders())
         self.add_tasks(self._urgent, edited=False)
 
     # Reading.
 
     def read(self, tick: Tick) -> Rows:
-        """Read the runs that have changed, some of the tasks that have, and some that are about to fire."""
+        """Read the runs that changed or were found, some edited tasks, and some that are about to fire."""
         if self._ranges_due:
             self._ranges_due -= 1
             self.add_tasks(tick.store.tasks.edited(*self._unswept.popleft()))
-        changed_runs, ended, claimed = self._read_run_states(tick)
-        coming = self._due.take_unread(tick.now, TASKS_PER_TICK)
-        with_runs = self._take_tasks(also={*coming, *changed_runs}) | tick.quarantine.retried.keys()
+        rows, found, self._found = Rows({}, [], [], set(), {}, [], []), self._found, []
+        changed_runs = self._read_run_states(tick, rows)
+        needed = {
+            *self._due.take_unread(tick.now, TASKS_PER_TICK),
+            *changed_runs,
+            *(run.task_id for run in found),
+        }
+        with_runs = self._take_tasks(also=needed) | tick.quarantine.retried.keys()
         edited = with_runs & self._edited
         self._edited -= edited
-        task_ids = {*with_runs, *coming, *changed_runs, *self._prerequisites_in_memory(tick, edited)}
+        task_ids = {*with_runs, *needed, *self._prerequisites_in_memory(tick, edited)}
         tasks = {task.id: task for task in tick.read_tasks(task_ids)}
-        runs = _read_runs(tick, tasks, with_runs, changed_runs)
+        whole = with_runs & tasks.keys()
+        known = [run for pk in whole for run in self._queue.runs_of(pk)] + self._queue.places.holders(whole)
+        found += [Suspect.of(run) for run in known if run.lane and run.state == State.PENDING]
+        runs = _read_runs(tick, tasks, whole, changed_runs, found)
         if set_aside := task_ids & tick.quarantine.set_aside.keys():
             tasks = {pk: task for pk, task in tasks.items() if pk not in set_aside}
             runs = [run for run in runs if run.task.id in tasks]
-        whole = with_runs & tasks.keys()
-        known = [run for pk in whole for run in self._queue.runs_of(pk)] + self._queue.groups.holders(whole)
-        ended |= dict.fromkeys({run.id for run in known} - {run.id for run in runs}, False)
-        return Rows(tasks, runs, list(task_ids - set_aside - tasks.keys()), edited, ended, claimed)
+        gone = {run.id for run in known if run.task.id in tasks} - {run.id for run in runs}
+        rows.ended.update(dict.fromkeys(gone - tick.quarantine.held_runs.keys(), False))
+        deleted = list(task_ids - set_aside - tasks.keys())
+        return rows._replace(tasks=tasks, runs=runs, deleted=deleted, edited=edited)
 
     def _take_tasks(self, also: set[int]) -> set[int]:
         """The tasks to read with their runs now: the urgent ones, and the oldest as far as there is room.
@@ -144,31 +159,38 @@ class Reader:
         ]
         return [pk for pk in task_ids if pk in self._due or self._queue.runs_of(pk)]
 
-    def _read_run_states(self, tick: Tick) -> tuple[dict[int, list[int]], dict[int, bool], list[int]]:
-        """Of the changed runs: by task, those that must be read in full; then `Rows.ended` and `claimed`."""
+    def _read_run_states(self, tick: Tick, rows: Rows) -> dict[int, list[int]]:
+        """Sort the changed runs into `rows`. Returns, by task, the runs that must be read in full."""
         run_ids, self._runs = self._runs, []
-        rows, unfinished, ended, claimed = tick.store.runs.status(run_ids), defaultdict(list), {}, []
+        states, unfinished = tick.store.runs.status(run_ids), defaultdict(list)
         for run_id in run_ids:
-            row = rows.get(run_id)
-            if row and row.state == State.RUNNING and self._queue.has_started(run_id):
-                claimed.append(run_id)
-            elif row and row.state in UNFINISHED:
-                unfinished[row.task_id].append(run_id)
+            row = states.get(run_id)
+            if not row or row.state not in UNFINISHED:
+                rows.ended[run_id] = row is not None and row.state == State.COMPLETED
+                if row and row.part is not None and run_id not in self._queue.runs:
+                    self.add_tasks([row.task_id])  # its step may now be over
+            elif row.state == State.RUNNING and self._queue.has_started(run_id):
+                rows.claimed.append(run_id)
+            elif row.state == State.PENDING and row.lane:
+                rows.in_lanes.append(row)
             else:
-                ended[run_id] = row is not None and row.state == State.COMPLETED
-        return unfinished, ended, claimed
+                unfinished[row.task_id].append(run_id)
+        return unfinished
 
 
 def _read_runs(
-    tick: Tick, tasks: dict[int, TaskRow], all_of: set[int], some_of: dict[int, list[int]]
+    tick: Tick,
+    tasks: dict[int, TaskRow],
+    all_of: set[int],
+    some_of: dict[int, list[int]],
+    in_lanes: list[Suspect],
 ) -> list[RunRow]:
-    """All the unfinished runs of some of these tasks, and the named ones of others."""
+    """Of these tasks' unfinished runs: all of some that are in no lane, and those that are named."""
     store, until = tick.store.runs, tick.now + READ_AHEAD
-    runs = tick.quarantine.read(
-        all_of & tasks.keys(), lambda ids: store.unfinished({pk: tasks[pk] for pk in ids}, until)
-    )
+    runs = tick.quarantine.read(all_of, lambda ids: store.unfinished({pk: tasks[pk] for pk in ids}, until))
     runs += tick.quarantine.read(
         some_of.keys() & tasks.keys(),
         lambda ids: store.read([run_id for pk in ids for run_id in some_of[pk]], tasks),
     )
+    runs += tick.quarantine.read_runs(in_lanes, lambda run_ids: store.read(run_ids, tasks))
     return list({run.id: run for run in runs}.values())

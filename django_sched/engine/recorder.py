@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django_sched import conf
 from django_sched.db.sql import Values
 from django_sched.db.tasks import Move
-from django_sched.engine.tick import Event, Tick
+from django_sched.engine.tick import Event, Suspect, Tick
 from django_sched.executors.messages import Outcome
 from django_sched.models import AlertCandidate, Run, Task
 from django_sched.models.command import notify
@@ -50,6 +50,8 @@ class Decisions:
     """Runs to take back from a remote executor."""
     noted: list[RunRow] = field(default_factory=list)
     """Runs that wait for something other than their rows say."""
+    shelved: list[RunRow] = field(default_factory=list)
+    """Runs that are to wait as only rows."""
     deleted: list[int] = field(default_factory=list)
     """Tasks that have gone, and may have left rows behind."""
 
@@ -77,7 +79,7 @@ def apply(tick: Tick, decisions: Decisions) -> Decisions:
     if not tick.quarantine.in_savepoints:
         return _apply(tick, decisions)
     stored = tick.quarantine.write(
-        decisions.task_ids(), lambda ids: _apply(tick, decisions.only({*ids})).task_ids(), int
+        decisions.task_ids(), lambda ids: _apply(tick, decisions.only({*ids})).task_ids(), Suspect
     )
     return decisions.only({task_id for task_ids in stored for task_id in task_ids})
 
@@ -96,7 +98,8 @@ def snooze(tick: Tick, snoozed: list[Finished]) -> None:
     rows: list[Values] = []
     for run, outcome in snoozed:
         delay = max(timedelta(seconds=outcome.snooze), SHORTEST_SNOOZE)
-        rows.append((run.id, tick.now + delay, delay, run.snoozes + 1, outcome.output, outcome.error))
+        at = tick.now + delay
+        rows.append((run.id, at, delay, run.snoozes + 1, outcome.output, outcome.error, run.own_lane, at))
     tick.store.runs.snooze(tick.batch, rows)
     tick.store.runs.end_woken_snoozes([run.id for run, _outcome in snoozed], tick.now + SHORTEST_SNOOZE)
     tick.changed_runs += [run.id for run, _outcome in snoozed]
@@ -118,7 +121,7 @@ def fail_stored(tick: Tick, run_ids: Collection[int], reason: str, error: str) -
         tick.changed_runs += [run.id for run in runs]
 
     rows = [(run_id, row.task_id) for run_id, row in tick.store.runs.status(run_ids).items()]
-    tick.quarantine.write(rows, fail, lambda row: row[1])
+    tick.quarantine.write(rows, fail, lambda row: Suspect(row[1]))
 
 
 def cancel_pending(runs: list[Run], error: str, now: datetime) -> list[Event]:
@@ -159,6 +162,7 @@ def _apply(tick: Tick, decisions: Decisions) -> Decisions:
     runs.fan_out(tick.batch, decisions.fanned_out)
     runs.unsend(tick.batch, decisions.unsent)
     runs.note(decisions.noted)
+    runs.shelve(decisions.shelved)
     for ending in decisions.replaced:
         if isinstance(newer := ending.cause, RunRow) and newer.id and ending.run.state != State.PENDING:
             runs.request_cancel(ending.run.id, _("a newer run"), newer)
@@ -212,11 +216,13 @@ def _add_retries(tick: Tick, failed: list[RunRow]) -> list[int]:
 
 
 def _retry(run: RunRow, tick: Tick, delay: timedelta) -> RunRow:
+    delay = policies.backoff(delay, run.task.id, run.scheduled_for, run.retries_used + 1)
     return RunRow(
         run.task,
         run.scheduled_for,
         run.trigger,
-        due_at=tick.now + policies.backoff(delay, run.task.id, run.scheduled_for, run.retries_used + 1),
+        due_at=tick.now + delay,
+        snoozed_for=delay,
         attempt=run.attempt + 1,
         is_manual=run.is_manual,
         interval_start=run.interval_start,
@@ -225,6 +231,11 @@ def _retry(run: RunRow, tick: Tick, delay: timedelta) -> RunRow:
         used=run.used,
         key=run.key,
         own_kwargs=run.own_kwargs,
+        own_args=run.own_args,
+        priority=run.priority,
+        executor=run.executor,
+        enqueued=run.enqueued,
+        lock=run.lock,
         part=run.part,
         item=run.item,
         retries_used=run.retries_used + 1,

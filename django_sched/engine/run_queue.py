@@ -1,197 +1,30 @@
-"""The unfinished runs, and what each is waiting for. In memory, and pure.
+"""The unfinished runs that are in memory, and what each is waiting for. Pure.
 
-A run waits for its turn in its task, then for its time, then for its prerequisites, and then for a worker.
+A run waits for its turn in its task, then for its time, its prerequisites, its key, its lock and a worker.
 """
 
-import sys
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from itertools import count, islice
-from typing import NamedTuple
+from itertools import islice
 
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from django_sched.engine.ready import FreeWorkers, Places, ReadyQueue
 from django_sched.rules import policies
 from django_sched.rules.heap import IndexedHeap
 from django_sched.rules.prerequisites import Waiting
 from django_sched.rules.rows import NO_WAIT_REASON, Phase, RunRow, TaskRow, WaitReason
-from django_sched.rules.states import OnFailure, State, Trigger, WaitingFor
+from django_sched.rules.states import OnFailure, State, WaitingFor
 
+RUNNING = State.RUNNING.value
 RECHECK = timedelta(seconds=1)
 """How often a run looks again for a prerequisite's run that the scheduler has yet to make."""
-SENT_PER_TICK = 500
-
-
-class Groups:
-    """The places that runs take under `GROUP_LIMITS`.
-
-    A started run keeps its place until it has ended, even if its task is deleted or set aside.
-    """
-
-    def __init__(self, limits: Mapping[str, int]) -> None:
-        self.limits = limits
-        self._holders: dict[int, tuple[str, RunRow | None]] = {}
-        self._taken = Counter[str]()
-        self._deadlines: dict[int, datetime] = {}
-
-    def room(self, group: str) -> int:
-        return self.limits[group] - self._taken[group] if group in self.limits else sys.maxsize
-
-    def enter(self, run: RunRow) -> None:
-        self.leave(run.id)
-        if (group := run.task.group) in self.limits:
-            self._holders[run.id] = group, run
-            self._taken[group] += 1
-
-    def leave(self, run_id: int) -> None:
-        if holder := self._holders.pop(run_id, None):
-            self._taken[holder[0]] -= 1
-            self._deadlines.pop(run_id, None)
-
-    def holders(self, task_ids: Container[int] | None = None) -> list[RunRow]:
-        """The runs that have a place: all, or those of these tasks."""
-        runs = [run for _group, run in self._holders.values() if run]
-        return [run for run in runs if task_ids is None or run.task.id in task_ids]
-
-    def keep_place(self, run_id: int, group: str, deadline: datetime) -> None:
-        """For a job whose task was deleted before this process led."""
-        self._holders[run_id], self._deadlines[run_id] = (group, None), deadline
-        self._taken[group] += 1
-
-    def tasks_deleted(self, task_ids: Container[int], deadline: datetime) -> None:
-        """Their running jobs keep their places until their owners report, or at most until the deadline."""
-        for run in self.holders(task_ids):
-            if run.state == State.RUNNING:
-                self._deadlines.setdefault(run.id, deadline)
-            else:
-                self.leave(run.id)
-
-    def expire(self, now: datetime) -> None:
-        for run_id in [run_id for run_id, deadline in self._deadlines.items() if deadline <= now]:
-            self.leave(run_id)
-
-
-class LaneKey(NamedTuple):
-    executor: str
-    limited_group: str
-    priority: int
-    action: str
-    is_backlog: bool
-
-
-class FreeWorkers(NamedTuple):
-    total: Mapping[str, int]
-    """By local executor."""
-    slots: Callable[[str, str], tuple[Hashable, int]]
-    """For an executor and an action: which slots its jobs take, and how many of them are free."""
-
-
-@dataclass(slots=True)
-class Lane:
-    """Runs that compete for workers as one, so that a pile of them does not hold up another lane."""
-
-    id: int
-    key: LaneKey
-    waiting: IndexedHeap[datetime] = field(default_factory=IndexedHeap)
-    running: int = 0
-
-
-class ReadyQueue:
-    """The runs that lack only a worker, and the order in which they get one.
-
-    The highest priority goes first; then the lane with the fewest jobs running; then they take turns.
-    """
-
-    def __init__(self, groups: Groups) -> None:
-        self._groups = groups
-        self.has_more_to_send = False
-        self._runs: dict[int, RunRow] = {}
-        self._lane_of: dict[int, Lane] = {}
-        self._lanes: dict[LaneKey, Lane] = {}
-        self._by_id: dict[int, Lane] = {}
-        self._order = defaultdict[str, IndexedHeap[tuple[int, int, int]]](IndexedHeap)
-        self._numbers = count()
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def add(self, run: RunRow) -> None:
-        task = run.task
-        backlog = (run.trigger != Trigger.SCHEDULE and policies.in_backlog(run)) or bool(run.key)
-        group = task.group if task.group in self._groups.limits else ""
-        key = LaneKey(task.executor, group, task.priority, task.action, backlog)
-        if not (lane := self._lanes.get(key)):
-            lane = Lane(next(self._numbers), key)
-            self._lanes[key] = self._by_id[lane.id] = lane
-        self._runs[run.id], self._lane_of[run.id] = run, lane
-        lane.waiting.put(run.id, run.due_at or run.scheduled_for)
-        if len(lane.waiting) == 1:
-            self._requeue(lane)
-
-    def remove(self, run: RunRow) -> None:
-        """Forget a run that has ended, or can no longer start."""
-        if lane := self._lane_of.pop(run.id, None):
-            if self._runs.pop(run.id, None):
-                lane.waiting.discard(run.id)
-            else:
-                lane.running -= 1
-            self._requeue(lane)
-
-    def take(self, free: FreeWorkers) -> list[RunRow]:
-        """The runs to start, best first."""
-        room = {executor: free.total.get(executor, SENT_PER_TICK) for executor in self._order}
-        slots: dict[Hashable, int] = {}
-        taken: list[RunRow] = []
-        blocked = []
-        while heads := [
-            head for name, order in self._order.items() if room[name] > 0 and (head := order.peek())
-        ]:
-            rank, lane_id = min(heads)
-            lane = self._by_id[lane_id]
-            executor, group, _priority, action, _backlog = lane.key
-            kind, free_slots = (
-                free.slots(executor, action) if executor in free.total else (None, SENT_PER_TICK)
-            )
-            most = min(
-                room[executor], slots.setdefault(kind, free_slots) if kind else free_slots, len(lane.waiting)
-            )
-            if group:
-                most = min(most, self._groups.room(group))
-            if most <= 0:
-                self._order[executor].discard(lane_id)
-                blocked.append((executor, lane_id, rank))
-                continue
-            has_rivals = len(self._order[executor]) > 1 or (group and len(heads) > 1)
-            runs = [self._runs.pop(lane.waiting.pop()) for _ in range(1 if has_rivals else most)]
-            for run in runs if group else ():
-                self._groups.enter(run)
-            if kind:
-                slots[kind] -= len(runs)
-            lane.running += len(runs)
-            room[executor] -= len(runs)
-            self._requeue(lane)
-            taken += runs
-        for executor, lane_id, rank in blocked:
-            self._order[executor].put(lane_id, rank)
-        self.has_more_to_send = any(room[name] <= 0 for name in room if name not in free.total)
-        return taken
-
-    def longest_wait(self, now: datetime) -> float:
-        """Seconds that the first run of any lane has waited for a worker."""
-        firsts = [self._runs[first[1]] for lane in self._lanes.values() if (first := lane.waiting.peek())]
-        since = [run.waiting_since or now for run in firsts if self._groups.room(run.task.group) > 0]
-        return max(0.0, (now - min(since, default=now)).total_seconds())
-
-    def _requeue(self, lane: Lane) -> None:
-        """Put the lane behind those that are as urgent and as busy."""
-        executor, priority = lane.key.executor, lane.key.priority
-        if lane.waiting:
-            self._order[executor].put(lane.id, (-priority, lane.running, next(self._numbers)))
-            return
-        self._order[executor].discard(lane.id)
-        if not lane.running:
-            del self._lanes[lane.key], self._by_id[lane.id]
+MOST_IN_LANE = 1_000
+"""With this many of its lane ready, a follower that becomes ready goes back to being a row."""
 
 
 @dataclass(slots=True)
@@ -210,16 +43,16 @@ class TaskRuns:
 
 
 class RunQueue:
-    def __init__(self, groups: Groups, executors: Container[str]) -> None:
-        self.groups, self._executors = groups, executors
+    def __init__(self, places: Places, executors: Container[str]) -> None:
+        self.places, self._executors = places, executors
         self._tasks: dict[int, TaskRuns] = {}
         self.runs: dict[int, RunRow] = {}
-        self._ready = ReadyQueue(self.groups)
-        self._timers = IndexedHeap[datetime]()
+        self._ready = ReadyQueue(places)
+        self._timers = IndexedHeap[int, datetime]()
         self._unjudged: dict[int, RunRow] = {}
         """Waiting runs whose prerequisites must be looked at."""
-        self._unrunnable: dict[int, RunRow] = {}
-        """Runs that would be ready if their executor existed."""
+        self._unrunnable: dict[RunRow, str] = {}
+        """Runs that can never start, and why."""
         self._steps: dict[int, RunRow] = {}
         """Steps of fan-outs that need their parts, or whose parts may all have ended."""
         self._unshown: dict[int, RunRow] = {}
@@ -227,7 +60,17 @@ class RunQueue:
         self._advancing: set[int] = set()
         self._waiting: dict[int, Waiting] = {}
         self._watchers = _Watchers()
-        self._open_parts = Counter[tuple[int, datetime, str]]()
+        self._key_holders: dict[tuple[int, str], RunRow] = {}
+        self._lock_holders: dict[str, RunRow] = {}
+        """The run that each lock was given to. It may still lack a worker."""
+        self._lock_waiters: dict[str, set[RunRow]] = {}
+        self._unsettled_locks: dict[str, None] = {}
+        """Those that may be free, or have new waiters. It is an ordered set."""
+        self._lane_of: dict[RunRow, str] = {}
+        """The runs with a key that lack only their lock or a worker. They take up their lane's room."""
+        self._lane_sizes = Counter[str]()
+        self._shortened_lanes: set[str] = set()
+        self._surplus: list[RunRow] = []
 
     def runs_of(self, task_id: int) -> Collection[RunRow]:
         return own.runs.values() if (own := self._tasks.get(task_id)) else ()
@@ -245,7 +88,8 @@ class RunQueue:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._advancing or self._unjudged or self._unrunnable or self._steps)
+        to_plan = self._unjudged, self._unrunnable, self._steps, self._unsettled_locks, self._surplus
+        return bool(self._advancing) or any(to_plan)
 
     @property
     def has_more_to_send(self) -> bool:
@@ -259,7 +103,7 @@ class RunQueue:
         return run_id in self.runs and self.runs[run_id].phase is Phase.STARTED
 
     def next_time(self) -> datetime | None:
-        return self._timers.first_key()
+        return min(filter(None, [self._timers.first_key(), self.places.rates.next_room()]), default=None)
 
     def backlog(self, now: datetime) -> tuple[int, float]:
         """How many runs lack only a worker, and the longest that one has waited, in seconds."""
@@ -270,11 +114,57 @@ class RunQueue:
         waiting = (run for run in self.runs.values() if run.phase is Phase.WAITING)
         return {run.id: run.waiting_since for run in waiting if run.waiting_since}
 
-    def unrunnable(self) -> list[RunRow]:
-        return list(self._unrunnable.values())
+    def unrunnable(self) -> dict[RunRow, str]:
+        return dict(self._unrunnable)
 
     def unjudged(self, most: int) -> list[RunRow]:
         return list(islice(self._unjudged.values(), most))
+
+    # Lanes.
+
+    @property
+    def lanes(self) -> int:
+        return len(self._lane_sizes)
+
+    def waiting_in(self, lane: str) -> int:
+        return self._lane_sizes[lane]
+
+    def lane_shortened(self, lane: str) -> None:
+        self._shortened_lanes.add(lane)
+
+    def take_shortened_lanes(self) -> set[str]:
+        lanes, self._shortened_lanes = self._shortened_lanes, set()
+        return lanes
+
+    def take_surplus(self) -> list[RunRow]:
+        """Runs that have left memory because their lanes were full."""
+        runs, self._surplus = self._surplus, []
+        return runs
+
+    # Locks.
+
+    def check_lock(self, lock: str) -> None:
+        """Runs that are not in memory may wait for it."""
+        if lock and not self.holder_of(lock):
+            self._unsettled_locks[lock] = None
+
+    def holder_of(self, lock: str) -> int | None:
+        return run.id if (run := self._lock_holders.get(lock)) else self.places.holder_of(lock)
+
+    def take_unsettled_locks(self, most: int) -> list[str]:
+        locks = list(islice(self._unsettled_locks, most))
+        for lock in locks:
+            del self._unsettled_locks[lock]
+        return locks
+
+    def settle_lock(self, lock: str, now: datetime) -> list[RunRow]:
+        """If it is free, give it to the oldest run that waits. Returns those that go on waiting."""
+        waiters = sorted(self._lock_waiters.get(lock, ()), key=_age)
+        if waiters and not self.holder_of(lock):
+            self._stop_waiting(first := waiters.pop(0))
+            self._lock_holders[lock] = first
+            self._wait_for_worker(first, now)
+        return waiters
 
     # Runs coming and going.
 
@@ -282,13 +172,15 @@ class RunQueue:
         task = run.task
         own = self._tasks.get(task.id) or self._tasks.setdefault(task.id, TaskRuns(task))
         self.runs[run.id] = own.runs[run.id] = run
-        if run.part is not None:
-            self._open_parts[run.step] += 1
         if run.sent or run.state == State.RUNNING:
             run.phase = Phase.STARTED
             if not run.key:
                 own.active[run.id] = run
-            self.groups.enter(run)
+            elif run.has_own_key:
+                self._key_holders[task.id, run.key] = run
+            if run.key and run.state == State.PENDING:
+                self._enter_lane(run)
+            self.places.enter(run, now)
         elif run.key:
             self._begin_turn(run, now)
         elif run.due_at and policies.is_deferred(run, now):
@@ -309,21 +201,35 @@ class RunQueue:
             del own.line[bisect_left(own.line, (run.scheduled_for, run.id))]
         elif run.phase in (Phase.READY, Phase.STARTED):
             self._ready.remove(run)
-            self._unrunnable.pop(run.id, None)
+            self._unrunnable.pop(run, None)
         else:
             self._stop_waiting(run)
-        if run.part is not None:
-            self._close_part(run)
+        if run.key:
+            self._leave_lane(run)
+            self._free_key(run)
+        if run.lock and self._lock_holders.get(run.lock) is run:
+            del self._lock_holders[run.lock]
+            self.check_lock(run.lock)
         if not own.runs:
             del self._tasks[run.task.id]
         elif own.line:
             self._advancing.add(run.task.id)
 
+    def let_go(self, run_id: int, now: datetime) -> None:
+        """Forget a pending run that is only a row from now on. Those that wait for it may follow it."""
+        if run := self.runs.get(run_id):
+            self.remove(run)
+            self.invalidate(map(self.runs.__getitem__, self._watchers.of(("run", run_id))))
+        self.check_lock(self.places.leave(run_id, now))
+
     def end(self, run_id: int, now: datetime, *, completed: bool = False) -> None:
         """Forget a run that has ended, and tell the runs that wait for it."""
         if run := self.runs.get(run_id):
             self.remove(run)
-        self.groups.leave(run_id)
+            if run.part is not None:
+                self._close_part(run)
+        if lock := self.places.leave(run_id, now):
+            self.check_lock(lock)
         for watcher in [self.runs[pk] for pk in self._watchers.of(("run", run_id))]:
             inputs, until = self._waiting[watcher.id]
             is_handler = any(each.edge.on_failure == OnFailure.ONLY for each in inputs)
@@ -331,6 +237,9 @@ class RunQueue:
                 inputs = [each for each in inputs if not (each.run and each.run.id == run_id)]
                 if inputs:
                     self._waiting[watcher.id], self._unshown[watcher.id] = Waiting(inputs, until), watcher
+                elif watcher.lane and self.waiting_in(watcher.lane) >= MOST_IN_LANE:
+                    self.let_go(watcher.id, now)
+                    self._surplus.append(watcher)
                 else:
                     self.wait(watcher, Waiting([], None), now)
             else:
@@ -368,11 +277,13 @@ class RunQueue:
 
     def advance(self, now: datetime) -> None:
         """Move on the runs whose time or turn has come."""
+        self.places.rates.expire(now)
         while (at := self._timers.first_key()) and at <= now:
             run = self.runs[self._timers.pop()]
             if run.phase is Phase.WAITING:
                 self._unjudged[run.id] = run
             elif self._has_turn(run):
+                self._watchers.forget(run.id)
                 self._begin_turn(run, now)
             else:
                 self._join_line(run)
@@ -414,26 +325,27 @@ class RunQueue:
             self._advancing.add(run.task.id)
             self.invalidate(map(self.runs.__getitem__, self._watchers.of(("run", run.id))))
 
-    def take(self, free: FreeWorkers) -> list[RunRow]:
+    def take(self, free: FreeWorkers, now: datetime) -> list[RunRow]:
         """The runs to start, best first. Those for remote executors are marked as sent."""
-        runs = self._ready.take(free)
+        runs = self._ready.take(free, now)
         for run in runs:
             run.phase = Phase.STARTED
             self._unshown.pop(run.id, None)
-            if run.task.executor in free.total:
-                run.state = State.RUNNING
+            if (run.executor or run.task.executor) in free.total:
+                self._run(run, now)
             else:
-                run.sent = True
+                run.sent, run.lane = True, ""
         return runs
 
-    def take_step(self) -> RunRow | None:
-        """A step of a fan-out that has to be looked at."""
-        return self._steps.pop(next(iter(self._steps))) if self._steps else None
+    def take_steps(self, most: int) -> list[RunRow]:
+        """Steps of fan-outs that have to be looked at."""
+        return [self._steps.pop(run_id) for run_id in list(islice(self._steps, most))]
 
-    def mark_running(self, run_ids: Iterable[int]) -> None:
+    def mark_running(self, run_ids: Iterable[int], now: datetime) -> None:
         """Remote workers have claimed these runs. Some may have left the queue since that was read."""
-        for run_id in self.runs.keys() & run_ids:
-            self.runs[run_id].state = State.RUNNING
+        for run in map(self.runs.__getitem__, self.runs.keys() & run_ids):
+            if run.state == State.PENDING:
+                self._run(run, now)
 
     def changed_waits(self, most: int) -> list[RunRow]:
         """The runs that wait for something other than their rows say. Quick runs have started before this."""
@@ -456,11 +368,15 @@ class RunQueue:
             return WaitReason(WaitingFor.TIME.value)
         if run.phase is Phase.FANNED_OUT:
             return WaitReason(WaitingFor.PARTS.value)
+        if run.phase is Phase.BLOCKED:
+            if (other := self._key_holders.get((run.task.id, run.key), run)) is not run:
+                return WaitReason(WaitingFor.TURN.value, None, run.task.id, other.id)
+            return WaitReason(WaitingFor.LOCK.value)
         if waiting := self._waiting.get(run.id):
             first = waiting.inputs[0]
             cause = first.edge.prerequisite_id, first.run.id if first.run else None
             return WaitReason(WaitingFor.PREREQUISITE.value, waiting.until, *cause)
-        return WaitReason(WaitingFor.GROUP.value) if self.groups.room(run.task.group) <= 0 else NO_WAIT_REASON
+        return WaitReason(why) if (why := self.places.why_full(run.task.group)) else NO_WAIT_REASON
 
     def rotate(self, runs: int) -> list[int]:
         """Tasks with about this many runs in all: those that were last returned longest ago."""
@@ -477,10 +393,33 @@ class RunQueue:
         return bool(run.key) or run.id in self._tasks[run.task.id].active
 
     def _close_part(self, part: RunRow) -> None:
-        self._open_parts[step := part.step] -= 1
-        if not self._open_parts[step]:
-            del self._open_parts[step]
-            self.invalidate(map(self.runs.__getitem__, self._watchers.of(step)))
+        for step in map(self.runs.__getitem__, self._watchers.of(part.step)):
+            step.open_parts -= 1
+            if step.open_parts <= 0:
+                self._steps[step.id] = step
+
+    def _enter_lane(self, run: RunRow) -> None:
+        if run not in self._lane_of:
+            lane = self._lane_of[run] = run.own_lane
+            self._lane_sizes[lane] += 1
+
+    def _leave_lane(self, run: RunRow) -> None:
+        if lane := self._lane_of.pop(run, None):
+            self._shortened_lanes.add(lane)
+            self._lane_sizes[lane] -= 1
+            if not self._lane_sizes[lane]:
+                del self._lane_sizes[lane]
+
+    def _free_key(self, run: RunRow) -> None:
+        if self._key_holders.get(key := (run.task.id, run.key)) is run:
+            del self._key_holders[key]
+            for waiter in map(self.runs.__getitem__, self._watchers.of(key)):
+                self._timers.put(waiter.id, waiter.scheduled_for)  # they try again, the oldest first
+
+    def _run(self, run: RunRow, now: datetime) -> None:
+        run.state = RUNNING
+        self.places.started(run.id, now)
+        self._leave_lane(run)
 
     def _join_line(self, run: RunRow) -> None:
         run.phase, self._unshown[run.id] = Phase.QUEUED, run
@@ -501,17 +440,44 @@ class RunQueue:
             self._make_ready(run, now)
 
     def _make_ready(self, run: RunRow, now: datetime) -> None:
-        if run.parts is not None or (run.task.source and run.part is None):
+        """Its time has come, and its prerequisites allow it."""
+        task = run.task
+        if run.has_own_key and self._key_holders.setdefault((task.id, run.key), run) is not run:
+            run.phase, self._unshown[run.id] = Phase.BLOCKED, run
+            self._watchers.watch(run.id, [(task.id, run.key)])
+        elif run.parts is not None or (task.source and run.part is None):
             run.phase, self._steps[run.id], self._unshown[run.id] = Phase.FANNED_OUT, run, run
             self._watchers.watch(run.id, [run.step])
+        elif (executor := run.executor or task.executor) not in self._executors:
+            self._refuse(run, _('SCHED["EXECUTORS"] has no entry %r.') % executor)
+        else:
+            if run.key:
+                self._enter_lane(run)
+            if run.lock or task.lock:
+                self._wait_for_lock(run)
+            else:
+                self._wait_for_worker(run, now)
+
+    def _wait_for_lock(self, run: RunRow) -> None:
+        try:
+            run.lock = run.lock or run.filled_lock()
+        except (ValidationError, ValueError, AttributeError) as error:  # its arguments may be anything
+            self._refuse(run, " ".join(getattr(error, "messages", [str(error)])))
             return
-        run.phase, run.waiting_since = Phase.READY, now
-        if run.task.executor not in self._executors:
-            self._unrunnable[run.id] = run
-            return
+        run.phase, self._unshown[run.id] = Phase.BLOCKED, run
+        self._lock_waiters.setdefault(run.lock, set()).add(run)
+        self._unsettled_locks[run.lock] = None
+
+    def _wait_for_worker(self, run: RunRow, now: datetime) -> None:
+        is_limited = run.task.group in self.places.limited
+        has_only_lacked_a_worker = run.lane and not (is_limited or run.lock or run.task.has_prerequisites)
+        run.phase, run.waiting_since = Phase.READY, run.ready_at if has_only_lacked_a_worker else now
         self._ready.add(run)
-        if run.wait_reason is not NO_WAIT_REASON or run.task.group in self.groups.limits:
+        if is_limited or run.wait_reason is not NO_WAIT_REASON:
             self._unshown[run.id] = run
+
+    def _refuse(self, run: RunRow, error: str) -> None:
+        run.phase, self._unrunnable[run] = Phase.READY, error
 
     def _stop_waiting(self, run: RunRow) -> None:
         self._unjudged.pop(run.id, None)
@@ -519,6 +485,15 @@ class RunQueue:
         self._waiting.pop(run.id, None)
         self._timers.discard(run.id)
         self._watchers.forget(run.id)
+        if waiters := self._lock_waiters.get(run.lock):
+            waiters.discard(run)
+            if not waiters:
+                del self._lock_waiters[run.lock]
+
+
+def _age(run: RunRow) -> tuple[datetime, int]:
+    """The order of `WaitingRows.first_for_locks`."""
+    return run.ready_at or run.due_at or run.scheduled_for, run.id
 
 
 def order_to_add(run: RunRow) -> tuple[bool, datetime, int]:

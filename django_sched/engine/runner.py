@@ -14,9 +14,9 @@ from django.utils.translation import gettext as _
 from django_sched import conf, limits
 from django_sched.actions import COMMAND_PREFIX
 from django_sched.engine import recorder
+from django_sched.engine.ready import FreeWorkers
 from django_sched.engine.recorder import Finished
-from django_sched.engine.run_queue import FreeWorkers
-from django_sched.engine.tick import Event, Tick
+from django_sched.engine.tick import Event, Suspect, Tick
 from django_sched.executors.messages import Job, Outcome
 from django_sched.executors.pool import Pool, commands_pool
 from django_sched.rules.rows import RunRow
@@ -100,7 +100,10 @@ class Runner:
     def is_routine(self) -> bool:
         """Whether `record` has only plain successes to write, and nothing to read."""
         return not self._in_doubt and all(
-            each.stage is Stage.ENDED and each.outcome and not (each.outcome.reason or each.outcome.job.once)
+            each.stage is Stage.ENDED
+            and each.outcome
+            and not (each.outcome.reason or each.outcome.job.once)
+            and not each.run.may_have_followers_in_rows
             for each in self._unstored.values()
         )
 
@@ -111,13 +114,15 @@ class Runner:
 
     def status(self) -> dict[str, Any]:
         """Fields of this process's `Node`."""
-        limited = conf.get().group_limits
-        groups = {run_id: each.run.task.group for run_id, each in self._owned.items()}
+        limited = conf.get().limited_groups
+        runs = [each.run for each in self._owned.values()]
         return {
             "workers": self._pools[conf.LOCAL_EXECUTOR].capacity,
             "busy": len(self._owned),
             "problem": _escaped(self.problem),
-            "groups": {run_id: group for run_id, group in groups.items() if group in limited},
+            "groups": {
+                run.id: (run.task.group, run.lock) for run in runs if run.lock or run.task.group in limited
+            },
         }
 
     def free_workers(self) -> FreeWorkers:
@@ -200,14 +205,14 @@ class Runner:
             tick.sent += remote
             for run in local:
                 self._owned[run.id] = self._unstored[run.id] = OwnedRun(
-                    run, self._slot(run.task.executor, run.task.action)
+                    run, self._slot(run.executor or run.task.executor, run.task.action)
                 )
 
         for run in runs:
             if run.id in self._owned:
                 self._put_off(tick, run)
         runs = [run for run in runs if run.id not in self._owned]
-        tick.quarantine.write(runs, write, lambda run: run.task.id)
+        tick.quarantine.write(runs, write, Suspect.of)
 
     def stop_unwanted(self, tick: Tick) -> None:
         """Stop the jobs whose runs were cancelled, deleted, forgotten, or given up as lost."""
@@ -235,11 +240,11 @@ class Runner:
             if owned.stage is Stage.CLAIMED:
                 owned.stage, job = Stage.RUNNING, _job(owned.run)
                 tick.events.append(Event(run_id, job.task_id, job.task_name, RUNNING))
-            elif run_id not in tick.settled:  # its task is set aside
+            elif run_id not in tick.settled:  # it is held back, or its task is set aside
                 continue
             elif callback := owned.callback:
                 owned.stage, job = Stage.CALLBACK, callback
-                owned.slot = self._slot(owned.run.task.executor, callback.path)
+                owned.slot = self._slot(owned.run.executor or owned.run.task.executor, callback.path)
             else:
                 self._release(run_id)
                 continue
@@ -285,6 +290,11 @@ class Runner:
         for run, outcome in snoozed:
             if run.id in rows and rows[run.id].cancel_requested:
                 reason, error = Reason.CANCELLED, _("The run was cancelled.")
+            elif run.id in rows and rows[run.id].superseded:
+                reason, error = (
+                    Reason.CANCELLED,
+                    _("It was not snoozed: its key has been used again or cancelled."),
+                )
             elif run.snoozes >= limits.SNOOZES:
                 reason = Reason.SNOOZE_LIMIT
                 error = _("It was snoozed %d times, which is the limit.") % limits.SNOOZES
@@ -303,7 +313,9 @@ class Runner:
         def alternatives(finished: Finished) -> Iterator[Finished]:
             return ((finished[0], other) for other in _reduced(finished[1]))
 
-        tick.quarantine.write(self._finished(tick, stage), settle, lambda each: each[0].task.id, alternatives)
+        tick.quarantine.write(
+            self._finished(tick, stage), settle, lambda each: Suspect.of(each[0]), alternatives
+        )
 
     def _finished(self, tick: Tick, stage: Stage) -> list[Finished]:
         unsettled = (each for run_id, each in self._unstored.items() if run_id not in tick.settled)
@@ -316,7 +328,7 @@ class Runner:
             tick.changed_runs += run_ids
 
         withdrawn = [each.run for each in self._unstored.values() if each.stage is Stage.WITHDRAWN]
-        tick.quarantine.write(withdrawn, write, lambda run: run.task.id)
+        tick.quarantine.write(withdrawn, write, Suspect.of)
 
     def _suspect_the_largest_outcome(self) -> None:
         """A database may refuse a write by closing the connection, as MySQL does when a packet is too big."""

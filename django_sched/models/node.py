@@ -62,7 +62,7 @@ class Node(models.Model):
     backlog = models.PositiveIntegerField(_("backlog"), default=0)  # runs that lack only a worker
     longest_wait = models.FloatField(db_default=0, default=0)  # seconds that a run has waited for a worker
     problem = models.TextField(_("problem"), blank=True, db_default="", default="")  # why no worker starts
-    # By run id, the limited group of each job that it runs. A job outlasts the row of a deleted task's run.
+    # By run id, the group and lock of each job that has a limit. A job outlasts a deleted task's run.
     groups = models.JSONField(null=True, editable=False)
     code_version = models.ForeignKey(
         CodeVersion,

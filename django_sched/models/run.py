@@ -166,7 +166,8 @@ class Run(models.Model):
     # Not PositiveIntegerField: PostgreSQL would prepare each check again for every statement.
     retries_used = models.IntegerField(**initially(0))
     snoozes = models.IntegerField(_("snoozes"), **initially(0))
-    # How long the latest snooze was to last. A `due_at` further off than that came from a wrong clock.
+    # How long its retry delay or latest snooze was to last.
+    # A `due_at` further off than that came from a wrong clock.
     snoozed_for = models.DurationField(null=True, blank=True)
     # The latest two calls of `api.wake`, each with its `value`, its `by`, and the `call` of the job that it
     # is for. A call is known by the number of snoozes before it. `woken_call` is that of the latest wake.

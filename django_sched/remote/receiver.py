@@ -147,7 +147,9 @@ class RemoteWorker:
                 with self._watchdog.watching():
                     agenda = self._owner.wait(self._beat_every(began) if has_looked else 0)
                     may_claim = not has_looked or time.monotonic() < began + SLICE
-                    self._tick(agenda, waiting, may_claim=may_claim and not self._control.stopping)
+                    self._tick(
+                        agenda or Agenda(), waiting, may_claim=may_claim and not self._control.stopping
+                    )
                 has_looked = True
             except Exception as error:
                 waiting = WaitingRuns(executor)  # a claim fails if its task was paused after it was listed
@@ -236,7 +238,7 @@ class WaitingRuns:
             for run_id in [pk for pk in batch if pk <= row.id]:  # other workers have the earlier ones
                 del batch[run_id]
             run = self._rows.pop(row.id, None)
-            if run and run.task.executor == self._executor:
+            if run and (run.executor or run.task.executor) == self._executor:
                 yield run
 
     def _read(self, tick: Tick, task_by_run: dict[int, int]) -> None:

@@ -107,6 +107,9 @@ def _part(step: RunRow, number: int, item: Any, attempt: int, now: datetime) -> 
         used=step.used,
         key=f"{step.key}[{number}]",
         own_kwargs=step.own_kwargs,
+        own_args=step.own_args,
+        priority=step.priority,
+        executor=step.executor,
         part=number,
         item=to_json(item),
     )
@@ -116,7 +119,8 @@ def gather(step: RunRow, attempts: list[Any]) -> Ending | None:
     """How the step ends, or None while a part has not ended. A part that was deleted has not completed."""
     last_attempts = {row.part: row for row in attempts}
     parts = [last_attempts.get(number) for number in range(step.parts or 0)]
-    if any(part and part.state in UNFINISHED for part in parts):
+    step.open_parts = sum(part.state in UNFINISHED for part in parts if part)
+    if step.open_parts:
         return None
     if not (failed := [part for part in parts if not (part and _is_done(part))]):
         return Ending(step, State.COMPLETED, "", "")

@@ -42,7 +42,10 @@ def judge(run: RunRow, inputs: Iterable[Input], now: datetime) -> Ending | Waiti
     if not limited:
         return Waiting(unfinished, None)
     limit, each = min(limited, key=lambda pair: pair[0])
-    if now < (until := (run.waiting_since or now) + limit):
+    until = (run.waiting_since or now) + limit
+    if run.key and run.wait_reason.waiting_until:  # it has waited as only a row
+        until = min(until, run.wait_reason.waiting_until)
+    if now < until:
         return Waiting(unfinished, until)
     if not each.run:
         text = _("Waited %(time)s for %(name)s, which has no run yet.")
@@ -138,7 +141,7 @@ def _why_unusable(run: RunRow, each: Input) -> str:
     if (
         other
         and other.scheduled_for == run.scheduled_for
-        and (other.state == State.COMPLETED or other.by_hand)
+        and (other.state == State.COMPLETED or other.by_hand or other.key)
     ):
         return ""
     if (

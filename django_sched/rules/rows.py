@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from django_sched import schedules
+from django_sched.rules import locks
 from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import ScheduleSpec, ScheduleState, SkippedRange
 from django_sched.vendors.base import to_json
@@ -69,6 +70,7 @@ class RunSummary(NamedTuple):
     interval_start: datetime | None = None
     is_manual: bool = False
     has_own_kwargs: bool = False
+    key: str = ""
 
     @property
     def may_fail(self) -> bool:
@@ -87,6 +89,8 @@ class Phase(Enum):
     """For its prerequisites."""
     FANNED_OUT = auto()
     """A step of a fan-out, which waits for its parts."""
+    BLOCKED = auto()
+    """Another run has its key, or its lock."""
     READY = auto()
     """Lacks only a worker, or room in its group."""
     STARTED = auto()
@@ -105,12 +109,21 @@ class WaitReason(NamedTuple):
 NO_WAIT_REASON = WaitReason()
 
 
+LOCK_LANE = "lock:"
+"""With a lock after it, the lane of the runs that found that lock taken."""
+
+
 def lane_name(task_id: int, priority: int | None, executor: str, *, waits_if_paused: bool) -> str:
     """Names the waiting runs among which the oldest can always start first, so that it is read first.
 
     `priority` and `executor` are the run's own, if it has any.
     """
     return f"{task_id}:{'' if priority is None else priority}:{executor}:{int(waits_if_paused)}"
+
+
+def read_lane(lane: str) -> tuple[int, bool]:
+    """The id of its task, and whether its runs wait while that is paused."""
+    return int(lane.partition(":")[0]), lane.endswith("1")
 
 
 @dataclass(slots=True, eq=False)
@@ -151,6 +164,29 @@ class RunRow:
     # The planner's own:
     phase: Phase = Phase.QUEUED
     waiting_since: datetime | None = None
+    open_parts: int = 0
+    """For a step, how many of its parts must end before it is worth looking whether all have."""
+
+    @property
+    def waits_if_paused(self) -> bool:
+        return self.trigger == Trigger.ONE_OFF and not self.by_hand
+
+    @property
+    def has_own_key(self) -> bool:
+        """Whether its key is a caller's, of which only one run may go at a time. A part's key is not."""
+        return bool(self.key) and self.part is None
+
+    @property
+    def own_lane(self) -> str:
+        """The lane that it waits in, unless it waits for its lock. Occurrences have none."""
+        if not self.key:
+            return ""
+        return lane_name(self.task.id, self.priority, self.executor, waits_if_paused=self.waits_if_paused)
+
+    @property
+    def may_have_followers_in_rows(self) -> bool:
+        """Whether runs with its key may wait for it, and not be in memory."""
+        return self.task.has_dependents and self.has_own_key
 
     @property
     def step(self) -> tuple[int, datetime, str]:
@@ -176,6 +212,11 @@ class RunRow:
     def is_last_if_completed(self) -> bool:
         """Whether its success makes its `once` task done."""
         return self.task.timing.once and not (self.key or self.own_kwargs)
+
+    def filled_lock(self) -> str:
+        """Its task's lock, for a run that was stored without one. Raises if a value is missing."""
+        item = ... if self.part is None else json.loads(self.item or "null")
+        return locks.fill(self.task.lock, json.loads(self.arguments()[1]), self.step[2], item)
 
     def arguments(self) -> tuple[str, str]:
         """The `args` and `kwargs` to call the job with, as JSON."""

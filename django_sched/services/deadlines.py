@@ -98,7 +98,7 @@ class Watch:
     """When each task that has a deadline must next be checked. A check too many does no harm."""
 
     def __init__(self) -> None:
-        self.next_times = IndexedHeap[datetime]()
+        self.next_times = IndexedHeap[int, datetime]()
         self.has_looked = False
         self._texts: dict[int, str] = {}
         self._logged: set[int] = set()

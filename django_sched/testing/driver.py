@@ -17,7 +17,7 @@ from django_sched.executors.messages import Job, Outcome, Snapshot
 from django_sched.models import Cursor, Run
 from django_sched.models.database import simulated_clocks, utcnow
 from django_sched.rules.graph import Edge
-from django_sched.rules.states import UNFINISHED, Needs, State, Trigger
+from django_sched.rules.states import UNFINISHED, Needs
 from django_sched.rules.timing import INSTANT
 from django_sched.services import reporting
 from django_sched.services.deadlines import Late, Watch
@@ -40,12 +40,10 @@ def next_event(loop: Loop, now: datetime, *, by_clock: bool = True) -> datetime:
         return NEVER
     if loop.planner.has_work(now):
         return now
-    times = [loop.planner.next_time(now), NEVER]
+    times = [loop.planner.next_time(now), loop.planner.next_look(now), NEVER]
     if by_clock:
         cursors = Cursor.objects.filter(enabled=True, done=False, next_at__gt=now)
-        one_offs = Run.objects.filter(state=State.PENDING, trigger=Trigger.ONE_OFF, scheduled_for__gt=now)
         times.append(cursors.aggregate(at=Min("next_at"))["at"])
-        times.append(one_offs.aggregate(at=Min("scheduled_for"))["at"])
     return min(filter(None, times))
 
 
@@ -151,6 +149,7 @@ class Driver:
             watch.look_for_deadlines()
         while True:
             try:
+                self._loop.look(survey=True)
                 self._report(self._loop.tick(Agenda()).events)
             except Stale:
                 continue

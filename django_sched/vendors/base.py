@@ -80,6 +80,8 @@ class Vendor:
     """Whether DISTINCT jumps from one value to the next in an index, without reading each row."""
     has_server_side_cursors = False
     can_notify = False
+    seeks_by_rows = True
+    """Whether `(a, b) > (x, y)` starts at that place in an index."""
     has_single_trip = False
     """Whether this session can send a `SingleTripBatch`."""
 
@@ -210,6 +212,9 @@ class Vendor:
     def listen(self, notifications: deque[Any]) -> int | None:
         """Have `notify` add to these. Returns the socket to wait on, or None if the loop must poll."""
         return None
+
+    def payload(self, notification: Any) -> str:
+        return ""
 
     @contextmanager
     def session_transaction(self, begin: AbstractContextManager[None]) -> Iterator[None]:

@@ -31,6 +31,7 @@ class MySQL(Vendor):
     TIMEOUT_OPTIONS = ("connect_timeout", "read_timeout", "write_timeout")
 
     waits_long_for_locks = has_quick_distinct = True
+    seeks_by_rows = False
 
     # Statements.
 

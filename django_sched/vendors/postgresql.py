@@ -166,6 +166,9 @@ class PostgreSQL(Vendor):
             driver.notifies = notifications
         return int(driver.fileno())
 
+    def payload(self, notification: Any) -> str:
+        return str(notification.extra.decode() if hasattr(notification, "extra") else notification.payload)
+
     @contextmanager
     def session_transaction(self, begin: AbstractContextManager[None]) -> Iterator[None]:
         with begin:

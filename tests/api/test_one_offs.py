@@ -146,7 +146,8 @@ def test_keys_are_compared_exactly(remind):
     assert (api.cancel_pending(remind, "a"), api.cancel_pending(remind)) == (1, 3)
 
 
-def test_replacing_a_run_that_has_come_due_cancels_it(world, remind):
+def test_replacing_a_run_that_has_come_due_and_has_followers_cancels_it(world, remind):
+    world.add("follower", "@after", after=remind)
     world.workers = 0
     first = api.run_at(remind, START, key="k")
     world.settle()

@@ -7,9 +7,8 @@ import pytest
 
 from django_sched import api, limits
 from django_sched.api import Wait
-from django_sched.engine import due
+from django_sched.engine import backlog
 from django_sched.models import AlertCandidate, Run, Task
-from django_sched.models.command import notify
 from tests.world import START
 
 MINUTE = timedelta(minutes=1)
@@ -111,10 +110,11 @@ def test_a_step_with_its_parts_is_one_run_to_the_overlap_policy(world, fan_out, 
 
 
 def one_off(task, minutes, key, **kwargs):
-    run = task.runs.create(
-        scheduled_for=START + minutes * MINUTE, trigger="one_off", key=key, own_kwargs=kwargs
+    run = Run(
+        task=task, scheduled_for=START + minutes * MINUTE, trigger="one_off", key=key, own_kwargs=kwargs
     )
-    notify(runs=[run.pk] if minutes < 60 else [])
+    run.join_lane()
+    run.save()
 
 
 def test_one_off_runs_displace_neither_each_other_nor_the_schedule(world):
@@ -150,8 +150,7 @@ def test_one_off_runs_wait_while_their_task_is_paused(world):
 
 
 def test_a_pile_of_due_one_off_runs_is_read_a_page_at_a_time_and_holds_up_no_other_task(world, monkeypatch):
-    monkeypatch.setattr(due, "PAGE", 10)
-    monkeypatch.setattr(due, "MOST_OF_TASK", 20)
+    monkeypatch.setattr(backlog, "PAGE", 10)
     pile, world.workers = world.add("pile"), 0
     for number in range(100):
         one_off(pile, 1, str(number))

@@ -58,3 +58,7 @@ def skip():
 
 def snooze():
     raise api.Snooze("1h")
+
+
+def for_customer(customer):
+    return customer
