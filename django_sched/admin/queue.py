@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Case, Count, Min, Q, QuerySet, When
+from django.db.models import Case, Count, When
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 
@@ -16,10 +16,12 @@ from django_sched.rules.states import Reason, State, WaitingFor
 from django_sched.templatetags.display import Links, brief
 
 ROWS = 50
-COUNTED = 50_000
+COUNTED = 20_000
 """The most runs that one count covers."""
-PAGE, PAGES = 500, 12
+PAGE, PAGES = 200, 30
 """Lanes are read in at most this many pages of this many runs."""
+COUNTED_IN_LANES = 100_000
+"""After this many, a lane is counted no further than a page."""
 BUCKETS, BUCKET = 12, timedelta(minutes=5)
 HELD_BY = (WaitingFor.GROUP, WaitingFor.LOCK, WaitingFor.RATE)
 MOMENT = timedelta(seconds=2)
@@ -33,7 +35,8 @@ class Load:
     due: int = 0
     waiting: int = 0
     running: int = 0
-    is_capped: bool = False
+    capped: set[str] = field(default_factory=set)
+    """Which of "due" and "waiting" were not counted to their end."""
     due_since: datetime | None = None
     held_by: set[str] = field(default_factory=set)
     completed: Counter[int] = field(default_factory=Counter)
@@ -47,15 +50,15 @@ class Load:
 
 def overview(links: Links) -> dict[str, Any]:
     now, loads = utcnow(), defaultdict[int, Load](Load)
-    has_all_lanes = _count_lanes(loads, now)
-    _count_others(loads, now)
+    is_whole = _count_lanes(loads, now) & _count_others(loads, now)
     counted_since = _count_ended(loads, now)
-    total = Load(is_capped=not has_all_lanes)
+    ends = [brief((now - age * BUCKET).replace(second=0)) for age in range(BUCKETS)]
+    total = Load(capped=set() if is_whole else {"due", "waiting"})
     for load in loads.values():
         total.add_due(load.due, load.due_since)
         total.waiting += load.waiting
         total.running += load.running
-        total.is_capped |= load.is_capped
+        total.capped |= load.capped
         total.completed.update(load.completed)
         total.failed.update(load.failed)
 
@@ -67,7 +70,7 @@ def overview(links: Links) -> dict[str, Any]:
     tasks = Task.objects.only("name", "group", "enabled").in_bulk(shown)
     stopped = _("The hold") if Hold.objects.exists() else "" if Node.objects.leader() else _("No scheduler")
     rows = [
-        _figures(loads[pk], now)
+        _figures(loads[pk], now, ends)
         | {
             "task": tasks[pk],
             "held_by": _held_by(tasks[pk], loads[pk], now, stopped),
@@ -77,17 +80,18 @@ def overview(links: Links) -> dict[str, Any]:
         if pk in tasks
     ]
     return {
-        "total": _figures(total, now),
+        "total": _figures(total, now, ends),
         "rows": rows,
         "others": len(loads) - len(shown),
         "since": counted_since,
-        "most": COUNTED,
+        "is_whole": is_whole,
     }
 
 
 def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
     """Walk the lanes' index, and leap to the end of each page's last lane. Returns whether that was all."""
     pending, after = Run.objects.filter(state=State.PENDING), ""
+    allowance = COUNTED_IN_LANES
     for _page in range(PAGES):
         in_order = pending.filter(lane__gt=after).order_by("lane", "ready_at")
         rows = list(in_order.values_list("lane", "task", "ready_at", "waiting_for", named=True)[:PAGE])
@@ -106,34 +110,34 @@ def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
             return True
         after, load = rows[-1].lane, loads[rows[-1].task]
         lane, first = pending.filter(lane=after), next(row.ready_at for row in rows if row.lane == after)
-        due, later = _count(lane.filter(ready_at__lte=now)), _count(lane.filter(ready_at__gt=now))
+        most, times = max(min(allowance, COUNTED), PAGE), lane.order_by("ready_at").values("ready_at")
+        due, later = (
+            times.filter(ready_at__lte=now)[:most].count(),
+            times.filter(ready_at__gt=now)[:most].count(),
+        )
+        allowance -= due + later
         load.add_due(due, first if due else None)
         load.waiting += later
-        load.is_capped |= COUNTED in (due, later)
+        load.capped |= {name for name, count in [("due", due), ("waiting", later)] if count == most}
     return False
 
 
-def _count(runs: QuerySet[Run]) -> int:
-    return runs.order_by("ready_at").values("ready_at")[:COUNTED].count()
-
-
-def _count_others(loads: defaultdict[int, Load], now: datetime) -> None:
-    """The runs that are in a scheduler's memory, and so cannot be many."""
-    running = Run.objects.filter(state=State.RUNNING).values_list("task").annotate(Count("pk"))
-    for task_id, count in running:
+def _count_others(loads: defaultdict[int, Load], now: datetime) -> bool:
+    """Count the runs that are in a scheduler's memory. Returns whether that was all."""
+    for task_id, count in Run.objects.filter(state=State.RUNNING).values_list("task").annotate(Count("pk")):
         loads[task_id].running += count
-    pending = Run.objects.filter(state=State.PENDING, lane="").alias(at=Coalesce("due_at", "scheduled_for"))
-    is_due = Q(at__lte=now, waiting_for__in=["", WaitingFor.TIME, *HELD_BY])
-    counts = pending.values_list("task", "waiting_for").annotate(
-        size=Count("pk"),
-        due=Count("pk", filter=is_due),
-        since=Min(Coalesce("due_at", "scheduled_for"), filter=is_due),
-    )
-    for task_id, waiting_for, size, due, since in counts:
+    # In the order of the lanes' index, or PostgreSQL would expect many and read the whole table.
+    pending = Run.objects.filter(state=State.PENDING, lane="").order_by("ready_at", "pk")
+    rows = pending.values_list("task", "waiting_for", Coalesce("due_at", "scheduled_for"))[:COUNTED]
+    for task_id, waiting_for, due_at in rows:
         load = loads[task_id]
-        load.add_due(due, since)
-        load.waiting += size - due
-        load.held_by |= {waiting_for} & set(HELD_BY)
+        if waiting_for in HELD_BY:
+            load.held_by.add(waiting_for)
+        if due_at <= now and waiting_for in ("", WaitingFor.TIME, *HELD_BY):
+            load.add_due(1, due_at)
+        else:
+            load.waiting += 1
+    return len(rows) < COUNTED
 
 
 def _count_ended(loads: defaultdict[int, Load], now: datetime) -> datetime | None:
@@ -169,17 +173,17 @@ def _held_by(task: Task, load: Load, now: datetime, stopped: str) -> list[str]:
     return noted or [_("No free worker") if task.enabled else _("The task is paused")]
 
 
-def _figures(load: Load, now: datetime) -> dict[str, Any]:
+def _figures(load: Load, now: datetime, ends: list[str]) -> dict[str, Any]:
     return {
         "load": load,
         "wait": load.due_since and timedelta(seconds=round((now - load.due_since).total_seconds())),
         "completed": load.completed.total(),
         "failed": load.failed.total(),
-        "bars": list(_bars(load, now)),
+        "bars": list(_bars(load, ends)),
     }
 
 
-def _bars(load: Load, now: datetime) -> Iterator[dict[str, Any]]:
+def _bars(load: Load, ends: list[str]) -> Iterator[dict[str, Any]]:
     """In a box of 100 by 100, with the failures on top of the completions."""
     most = max((load.completed + load.failed).values(), default=0)
     for age in range(BUCKETS)[::-1]:
@@ -187,11 +191,7 @@ def _bars(load: Load, now: datetime) -> Iterator[dict[str, Any]]:
         for state, count in [(State.COMPLETED, load.completed[age]), (State.FAILED, load.failed[age])]:
             if count:
                 top -= (height := max(94 * count / most, 6))
-                values = {
-                    "count": count,
-                    "state": state.label.lower(),
-                    "end": brief((now - age * BUCKET).replace(second=0)),
-                }
+                values = {"count": count, "state": state.label.lower(), "end": ends[age]}
                 yield {
                     "state": state.value,
                     "title": _("%(count)d %(state)s in the five minutes to %(end)s") % values,

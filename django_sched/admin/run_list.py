@@ -264,7 +264,8 @@ def search(request: HttpRequest, runs: QuerySet[Run], text: str) -> QuerySet[Run
         request, runs, Task.objects.filter(Q(name__icontains=text) | Q(pk__in=tagged))
     )
     # These include the runs for a later time, such as a customer's reminder.
-    for match in (Q(key__startswith=text), Q(lock=text, lock__gt="")):
+    # MySQL uses its index only for `istartswith`, and PostgreSQL only for `startswith`.
+    for match in (Q(key__startswith=text, key__istartswith=text), Q(lock=text, lock__gt="")):
         # Given the condition, the database might walk all runs in order to find these few.
         ids = list(Run.objects.filter(match).values_list("pk", flat=True)[: FEW + 1])
         found |= runs.filter(match if len(ids) > FEW else Q(pk__in=ids))

@@ -54,7 +54,8 @@ def test_adding_running_and_reading(site, open_page):
     assert task.kwargs == {"region": "us"}
 
     page.set_viewport_size({"width": 390, "height": 800})
-    for address in (url("task_timeline"), url("run_change", Run.objects.get()), url("task_overview", task)):
+    lists = [url(name) for name in ("task_timeline", "run_queue", "run_failures")]
+    for address in (*lists, url("run_change", Run.objects.get()), url("task_overview", task)):
         assert page.goto(address).ok
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
     overview, edit = (page.locator(".sched-tabs a").nth(place).bounding_box() for place in (0, 1))
