@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.db import Error as DatabaseError
 from django.utils import timezone
 
@@ -79,8 +80,11 @@ def as_enqueued(task: Any, enqueued: Mapping[str, Any]) -> Any:
     options = {name: enqueued[name] for name in ("backend", "queue_name", "priority") if name in enqueued}
     if run_after := enqueued.get("run_after"):
         options["run_after"] = datetime.fromisoformat(run_after)
-    is_changed = any(getattr(task, name) != value for name, value in options.items())
-    return task.using(**options) if is_changed else task
+    if any(getattr(task, name) != value for name, value in options.items()):
+        # The queue or the back end may have gone from the settings since. The run is still owed.
+        with suppress(library_of(task).exceptions.TaskException, ImproperlyConfigured):
+            return task.using(**options)
+    return task
 
 
 def task_result(

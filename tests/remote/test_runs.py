@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
+from django.utils.module_loading import import_string
 
 from django_sched import api
 from django_sched.models import Node, Run, Task
@@ -169,3 +170,15 @@ def test_tasks_of_both_libraries_are_actions_on_every_executor(runscheduler):
 
     for name, run in runs.items():
         assert (ended(run).error, ended(run).result) == ("", [results[name.split()[0]], 7])
+
+
+def test_a_queue_with_an_executors_name_sends_an_enqueued_task_there(runscheduler, settings):
+    """The worker's own settings have no such queue, as when one is removed while runs wait."""
+    settings.TASKS = {"ours": {"BACKEND": "django_sched.backend.SchedBackend"}}
+    where = import_string("tests.remote.queued.where")
+    runscheduler()
+
+    for name in WORKERS:
+        result = where.using(queue_name=name).enqueue()
+        wait_for(lambda result=result: result.refresh() or result.is_finished, timeout=60)
+        assert (result.errors, result.return_value) == ([], [name, 1])

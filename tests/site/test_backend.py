@@ -1,5 +1,6 @@
 """The `django.tasks` back end, on a simulated clock. `tests/libraries` has it with real workers."""
 
+from datetime import timedelta
 from importlib import import_module
 
 import django_tasks
@@ -16,7 +17,7 @@ from django_sched.models.database import alias
 from django_sched.remote import backends
 from django_sched.text.results import ResultNotStored
 from tests.testapp import backported, queued
-from tests.testapp.queued import PACKAGE, double, echo, misbehave
+from tests.testapp.queued import PACKAGE, double, echo, misbehave, third_time
 
 pytestmark = pytest.mark.django_db(databases="__all__")
 
@@ -79,12 +80,38 @@ def test_async_tasks_and_callers(clock, heard):
     assert [status for *_rest, status in heard] == ["READY", "RUNNING", "SUCCESSFUL"]
 
 
+def test_each_call_has_its_own_priority_time_queue_and_back_end(clock):
+    later = timezone.now() + timedelta(hours=1)
+    deferred = echo.using(run_after=later, backend="other", queue_name="mail").enqueue("later")
+    for priority in (-5, 0, 100):
+        echo.using(priority=priority).enqueue(priority)
+
+    assert ended(deferred, clock, "59m").status == "READY"
+    assert queued.calls == [(100,), (0,), (-5,)]
+    assert ended(deferred, clock, "2m").status == "SUCCESSFUL"
+    assert echo.get_result(deferred.id).task == deferred.task
+
+
 def test_a_queue_with_the_name_of_an_executor_runs_there():
     echo.using(queue_name="shared").enqueue()
     echo.enqueue()
     assert [run.executor for run in Run.objects.order_by("pk")] == ["shared", ""]
     with pytest.raises(exceptions.TaskException, match="Queue 'typo'"):
         echo.using(queue_name="typo")
+
+
+def test_one_result_covers_all_attempts(clock, heard):
+    options(third_time, retries=5, retry_delay="1m")
+    result = ended(third_time.enqueue(), clock)
+    assert (result.status, result.attempts, result.finished_at) == ("READY", 1, None)
+
+    assert ended(result, clock, "1h").return_value == "lucky"
+    assert queued.calls == [(result.id, "RUNNING", n, n - 1) for n in (1, 2, 3)]
+    assert [error.exception_class for error in result.errors] == [KeyError, KeyError]
+    assert "raise KeyError(context.attempt)" in result.errors[0].traceback
+    assert result.attempts == 3
+    assert result.started_at < result.last_attempted_at
+    assert [name for name, *_rest in heard] == ["enqueued", *["started"] * 3, "finished"]
 
 
 @pytest.mark.parametrize(("how", "kind"), [("uuid", TypeError), ("huge", ResultNotStored), ("no", KeyError)])
@@ -197,3 +224,34 @@ def test_the_admin_shows_such_a_task_as_sound_and_gives_it_options(admin_client)
 def test_the_executor_for_django_tasks_refuses_this_back_end():
     with pytest.raises(ImproperlyConfigured, match="cannot send runs to itself"):
         backends.load("remote", {"BACKEND": "django_tasks"})
+
+
+def test_a_retry_by_hand_belongs_to_the_same_result(clock):
+    result = ended(third_time.enqueue(), clock)
+    for _ in range(2):
+        assert result.status == "FAILED"
+        api.retry(Run.objects.latest("pk"))
+        ended(result, clock)
+    assert (result.return_value, result.attempts, len(result.errors)) == ("lucky", 3, 2)
+
+
+def test_an_enqueued_task_obeys_its_lock_and_rate_and_takes_followers(clock, settings):
+    settings.SCHED = {**settings.SCHED, "RATE_LIMITS": {"psp": "2/m"}}
+    source = options(double, group="psp", lock="n:{n}")
+    follower = api.add("@after", "tests.testapp.jobs.basic.prerequisite_results", after=source)
+    results = [double.enqueue(1), double.enqueue(n=2), double.enqueue(1)]
+
+    assert [ended(result, clock).status for result in results] == ["SUCCESSFUL", "SUCCESSFUL", "READY"]
+    clock.advance("61s")
+    assert [run.lock for run in source.runs.order_by("pk")] == ["n:1", "n:2", "n:1"]
+    assert sorted(run.result[source.name] for run in follower.runs.all()) == [2, 2, 4]
+
+
+def test_a_fan_out_gives_people_no_way_to_pass_an_item(clock):
+    source = api.add("@manual", "tests.testapp.jobs.billing.charge", args=["mine"])
+    Run.objects.create(task=source, scheduled_for=clock.now, state="completed", result=["mine"])
+    Run.objects.update(finished_at=clock.now)
+    options(echo, for_each=source)
+    echo.enqueue("from code")
+    clock.advance()
+    assert not any("mine" in call for call in queued.calls)
