@@ -97,6 +97,14 @@ def _check(last: Run, *, rerun: bool) -> None:
     if last.state == State.COMPLETED and not rerun:
         text = _("Attempt %d at this occurrence has completed. Ask for a rerun to repeat it.")
         raise ValidationError(text % last.attempt)
+    if last.key and last.part is None and last.used and not last.ignore_prerequisites:
+        # Without the run that it followed, it would take its prerequisite's latest instead.
+        others = Run.objects.filter(key=last.key, scheduled_for=last.scheduled_for)
+        followed = others.filter(task__dependents__task=last.task_id)
+        if not (followed.exists() or Run.objects.filter(pk__in=last.used).exists()):
+            raise ValidationError(
+                _("The run that this one used has been pruned. Start again from that task.")
+            )
     if last.trigger == Trigger.ONE_OFF and not last.due_at and last.scheduled_for > utcnow():
         raise ValidationError(_("This run was cancelled before its time. Schedule a new one instead."))
 

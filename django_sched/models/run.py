@@ -69,8 +69,9 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
     def steps(self) -> Self:
         return self.filter(parts__isnull=False)
 
-    def parts(self) -> Self:
-        return self.filter(part__isnull=False)
+    def parts_of(self, step_key: str) -> Self:
+        """The parts whose keys begin with this step's. SQLite ignores case, so it may find a few more."""
+        return self.filter(part__isnull=False, key__startswith=f"{step_key}[")
 
     def without_parts(self) -> Self:
         return self.filter(part=None)
@@ -267,11 +268,10 @@ class Run(models.Model):
 
     def part_runs(self) -> RunQuerySet:
         """The last attempt at each part of this step of a fan-out, in the order of the items."""
-        same_time = Run.objects.filter(task=self.task_id, scheduled_for=self.scheduled_for)
+        same_time = Run.objects.parts_of(self.key).filter(task=self.task_id, scheduled_for=self.scheduled_for)
         # A subquery for each part can take a minute on PostgreSQL, whose statistics lack the new rows.
         newest_first = models.Window(RowNumber(), partition_by="key", order_by="-attempt")
         superseded = same_time.annotate(rank=newest_first).filter(models.Q(rank__gt=1)).values("pk")
-        # Not `startswith`, which ignores case on SQLite.
         key = Concat(models.Value(f"{self.key}["), "part", models.Value("]"), output_field=models.CharField())
         own = same_time.filter(key=key, part__lt=self.parts or 0)
         return own.exclude(pk__in=superseded).order_by("part")

@@ -36,8 +36,9 @@ would delete nearly all history."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-Candidate = tuple[int, int, datetime]
-"""(run id, task id, scheduled for)"""
+Candidate = tuple[int, int, datetime, str]
+"""A run's id, and what its attempts share: task id, time and key."""
+SHARED = ("task", "scheduled_for", "key")
 
 
 class Pruner(Service):
@@ -185,7 +186,7 @@ def _in_batches(runs: QuerySet[Run]) -> Iterator[list[Candidate]]:
         "pk", "task", "scheduled_for", "key"
     )
     while batch := list(page[:BATCH]):
-        yield [row[:3] for row in batch]
+        yield batch
         _, task_id, at, key = batch[-1]
         later = Q(task__gt=task_id) | Q(scheduled_for__gt=at) | Q(scheduled_for=at, key__gt=key)
         page = ordered.filter(later, task__gte=task_id)
@@ -199,7 +200,7 @@ def _with_parts(run_ids: list[int]) -> Iterator[QuerySet[Run]]:
         same_time = Run.objects.filter(task=task_id, scheduled_for=at)
         attempts = set(same_time.filter(key=key).values_list("pk", flat=True))
         if attempts <= doomed:
-            parts = same_time.parts().only("key", "part")
+            parts = same_time.parts_of(key).only("key", "part")
             for ids in batched([part.pk for part in parts if part.step_key == key], BATCH):
                 yield Run.objects.filter(pk__in=ids)
         else:
@@ -214,20 +215,18 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
     """The ids, without each task's latest occurrence and success, or what a coming run may look at."""
     if not candidates:
         return []
-    task_ids = {task_id for _, task_id, _ in candidates}
+    run_ids, task_ids, times, keys = map(set, zip(*candidates, strict=True))
     unfinished = Run.objects.so_far().unfinished()
-    kept = _latest_times(task_ids)
-    same_times = unfinished.filter(task__in=task_ids, scheduled_for__in={at for _, _, at in candidates})
-    for task_id, at in same_times.values_list("task", "scheduled_for").distinct():
-        kept[task_id].add(at)
     dependents = unfinished.filter(task__dependencies__prerequisite__in=task_ids)
     used = {
         pk for ids in dependents.filter(used__isnull=False).values_list("used", flat=True) for pk in ids or ()
     }
-    used |= _successes_before_gaps([pk for pk, _task_id, _at in candidates])
-    for pk, task_id, at in candidates:
-        if pk in used:  # with its other attempts: alone, a failed one would pass for the last
-            kept[task_id].add(at)
+    needed = (used & run_ids) | _successes_before_gaps(run_ids) | _latest_runs(task_ids)
+    # Each stays with its other attempts: alone, a failed one would pass for the last.
+    kept = {
+        *(row for ids in batched(needed) for row in Run.objects.filter(pk__in=ids).values_list(*SHARED)),
+        *unfinished.filter(task__in=task_ids, scheduled_for__in=times, key__in=keys).values_list(*SHARED),
+    }
     # A dependent that has not been paired yet will want the latest occurrence at or before its own.
     spans = defaultdict[int, list[tuple[datetime, datetime]]](list)
     by_prerequisite = dependents.values_list("task__dependencies__prerequisite")
@@ -237,12 +236,12 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
         spans[task_id].append((_latest_until(task_id, since), now))
     return [
         pk
-        for pk, task_id, at in candidates
-        if at not in kept[task_id] and not any(first <= at <= last for first, last in spans[task_id])
+        for pk, task_id, at, key in candidates
+        if (task_id, at, key) not in kept and not any(first <= at <= last for first, last in spans[task_id])
     ]
 
 
-def _successes_before_gaps(run_ids: list[int]) -> set[int]:
+def _successes_before_gaps(run_ids: Collection[int]) -> set[int]:
     """Those of these runs that are the `last_success` of a later run, which could yet be retried."""
     plain = Run.objects.without_own_arguments()
     later = plain.filter(task=OuterRef("task"), scheduled_for__gt=OuterRef("scheduled_for"))
@@ -251,9 +250,9 @@ def _successes_before_gaps(run_ids: list[int]) -> set[int]:
     return {pk for pk, state in states if state not in (None, State.COMPLETED)}
 
 
-def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
-    """For each task, the times of its latest run, of the latest that was not skipped, and of its success."""
-    runs = Run.objects.history().filter(task=OuterRef("pk")).order_by("-scheduled_for")
+def _latest_runs(task_ids: Collection[int]) -> set[int]:
+    """The ids of each task's latest run, of the latest that was not skipped, and of its latest success."""
+    runs = Run.objects.history().filter(task=OuterRef("pk")).newest_first()
     plain = runs.without_own_arguments()
     wanted = [
         *(runs, runs.exclude(state=State.SKIPPED), runs.completed()),
@@ -261,9 +260,8 @@ def _latest_times(task_ids: Collection[int]) -> defaultdict[int, set[datetime]]:
         *(plain.exclude(state=State.SKIPPED), plain.completed()),  # the task's state, and `last_success`
         *(runs.scheduled(), runs.scheduled().completed()),  # the inputs of scheduled dependents
     ]
-    latest = [Subquery(some.values("scheduled_for")[:1]) for some in wanted]
-    rows = Task.objects.filter(pk__in=task_ids).values_list("pk", *latest)
-    return defaultdict(set, {task_id: set(times) for task_id, *times in rows})
+    latest = [Subquery(some.values("pk")[:1]) for some in wanted]
+    return {pk for row in Task.objects.filter(pk__in=task_ids).values_list(*latest) for pk in row if pk}
 
 
 def _latest_until(task_id: int, at: datetime) -> datetime:

@@ -12,7 +12,7 @@ from django.db import connections, transaction
 from django_sched import api, limits, testing
 from django_sched.api import runs
 from django_sched.db.sql import Sql
-from django_sched.models import Run, Task
+from django_sched.models import Command, Run, Task
 from django_sched.models.database import alias
 from django_sched.services.pruning import prune
 from tests.commands import sched
@@ -103,6 +103,7 @@ def test_a_run_is_checked_against_its_task_as_that_is_now():
 def test_a_run_without_a_key_is_one_insert(monkeypatch):
     api.run_at(basic.echo, NOW)
     api.run_at(basic.echo, NOW)
+    Command.objects.all().delete()
     statements, texts = [], Sql._texts
     monkeypatch.setattr(Sql, "_texts", lambda *args: statements.append(args[1].split()[0]) or texts(*args))
 
@@ -110,7 +111,7 @@ def test_a_run_without_a_key_is_one_insert(monkeypatch):
 
     # Elsewhere the task is read first.
     assert statements == (["INSERT"] if connections[alias()].vendor == "postgresql" else ["SELECT"])
-    assert Run.objects.count() == 3
+    assert (Run.objects.count(), Command.objects.count()) == (3, 0)
 
 
 # A function names its task.
@@ -173,6 +174,27 @@ def test_a_later_declaration_takes_over_the_functions_task(code):  # noqa: F811
 
 
 # Keys.
+
+
+@pytest.mark.parametrize("ending", ["error", "snoozed"])
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_running_run_that_has_lost_its_key_finishes_but_does_not_come_back(world, ending, cancel):
+    task = world.add("a", retries=3)
+    api.run_at(task, NOW, key="k", kwargs={"n": 1})
+    world.advance("1s")
+    if cancel:
+        assert api.cancel_pending(task, "k") == 0
+    else:
+        api.run_at(task, NOW, key="k", kwargs={"n": 2})
+    world.advance("1s")
+    assert endings(world, "a") == ["running", "pending"][: 2 - cancel]
+
+    world.finish("a", ending)
+    world.instant["a"] = ""
+    world.advance("1h")
+
+    assert [json.loads(job.kwargs)["n"] for job in world.starts] == [1, 2][: 2 - cancel]
+    assert not Run.objects.unfinished().exists()
 
 
 def test_without_replace_the_run_that_waits_is_kept(world):
@@ -282,3 +304,24 @@ def test_the_cap_takes_no_one_off_run_that_failed_or_is_recent(world, settings):
         "recent",
         "latest",
     ]
+
+
+def test_runs_that_were_made_together_are_pruned_one_by_one(world):
+    world.instant["a"] = ""
+    api.enqueue_many(world.add("a"), [{}] * 5)
+    world.advance("1s")
+
+    assert prune(world.now + 40 * DAY) == 4
+
+
+def test_a_follower_whose_input_was_pruned_is_not_retried_on_another(world, settings):
+    settings.SCHED = {"KEEP_RUNS_PER_TASK": 1}
+    world.add("mail", "@after", after=world.add("bill", "@daily"))
+    world.instant = {"bill": "", "mail": lambda job: "error" if job.key else ""}
+    world.advance("1h")
+    api.run_at("bill", DAY, key="k")
+    world.advance("3d")
+    prune(world.now)
+
+    with pytest.raises(ValidationError, match="has been pruned"):
+        api.retry(Run.objects.get(key="k"))

@@ -131,3 +131,15 @@ def test_a_task_with_no_other_runs_has_the_state_of_the_latest(world):
 
     assert task.state == "failed"
     assert gauges("task_failing") == {"bill": 1}
+
+
+def test_each_failed_key_is_reported_and_another_keys_success_is_no_recovery(world, subjects, mailoutbox):
+    world.instant["remind"] = lambda job: "" if job.key == "order 4" else "error"
+    task = world.add("remind")
+    for order in range(1, 5):
+        api.run_at(task, f"{order}m", key=f"order {order}")
+    world.advance("5m")
+
+    assert subjects() == ['Task "remind": run failed']
+    assert [f"order {order}" in mailoutbox[0].body for order in range(1, 5)] == [True, True, True, False]
+    assert subjects() == []
