@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from threading import Barrier
+from unittest import mock
 from urllib.parse import urljoin
 
 from django.contrib.auth.models import Permission, User
@@ -13,7 +14,7 @@ from django.test import Client
 from django.urls import reverse
 from django.utils.html import strip_tags
 
-from django_sched import api
+from django_sched import api, testing
 from django_sched.models import Declaration, Lease, Node
 from django_sched.models.database import DatabaseTime, utcnow
 from django_sched.models.declaration import edge_values, values_of
@@ -23,6 +24,18 @@ JOB = "tests.testapp.jobs.basic.nothing"
 
 def add(name, schedule="@manual", **fields):
     return api.add(schedule, JOB, name=name, **fields)
+
+
+def finished(task, error=None, output=""):
+    """A run that the engine has taken from start to end. Its job raises `error`, if there is one."""
+
+    def job():
+        print(output, end="")
+        if error:
+            raise ValueError(error)
+
+    with mock.patch(JOB, side_effect=job):
+        return testing.run(task)
 
 
 def url(name, *objects):

@@ -2,17 +2,18 @@
 
 import re
 from datetime import timedelta
+from functools import partial
+from unittest import mock
 
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.core.exceptions import ValidationError
 from django.test import Client
 
-from django_sched import api, limits
+from django_sched import api, limits, testing
 from django_sched.admin import TaskAdmin
 from django_sched.models import Run, Task
-from django_sched.models.database import utcnow
-from tests.admin.pages import Page, add, declare, staff, url, visit, words
+from tests.admin.pages import JOB, Page, add, at_once, declare, staff, url, visit, words
 
 pytestmark = pytest.mark.django_db
 
@@ -229,8 +230,9 @@ def test_resuming_warns_of_a_paused_prerequisite_and_of_a_time_that_has_passed(w
     assert "no fire time to come, so they will not run: past" in page
 
 
-def test_cancel_asks_first_and_a_second_one_is_not_recorded(admin_client):
-    run = add("task").runs.create(scheduled_for=utcnow(), state="running")
+def test_cancel_asks_first_and_a_second_one_is_not_recorded(world, admin_client):
+    run = api.run_now(world.add("task"))
+    world.settle()
     question = visit(admin_client, "run_change", run).follow("Cancel run")
     assert not Run.objects.get().cancel_requested
     api.cancel(run, by="someone")
@@ -238,10 +240,14 @@ def test_cancel_asks_first_and_a_second_one_is_not_recorded(admin_client):
     assert history() == []
 
 
-def test_an_old_page_does_not_retry_what_has_since_completed(admin_client):
-    run = add("task").runs.create(scheduled_for=utcnow(), state="failed")
+def test_an_old_page_does_not_retry_what_has_since_completed(world, admin_client):
+    run = api.run_now(world.add("task"))
+    world.settle()
+    world.finish("task", "error")
     page = visit(admin_client, "run_change", run)
-    Run.objects.filter(pk=api.retry(run).pk).update(state="completed")
+    api.retry(run)
+    world.settle()
+    world.finish("task")
     later = page.press("Retry")
     assert "already an attempt 2: Completed" in later.words
     assert "Retry" not in visit(admin_client, "run_change", run).buttons
@@ -274,3 +280,26 @@ def test_a_refusal_by_the_api_is_a_message_and_leaves_nothing(admin_client, monk
     monkeypatch.setattr(TaskAdmin, "log_action", refuse)
     assert "Not today." in visit(admin_client, "task_overview", add("task")).press("Run now").words
     assert not Run.objects.exists()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_of_simultaneous_retries_one_is_made_and_the_others_are_told():
+    add("next", "@after", after=add("root"))
+    with mock.patch(JOB, side_effect=ValueError):
+        run = testing.run_pipeline("root")["root"]
+    pages = [visit(staff(*EVERYTHING), "run_change", run) for _ in range(4)]
+    answers = at_once(*(partial(page.press, "Retry with downstream") for page in pages))
+    assert sorted(Run.objects.values_list("attempt", flat=True)) == [1, 1, 2, 2]
+    assert len(history()) == 1
+    told = "already an attempt 2|Attempt 2 at this occurrence has not ended"
+    assert sum(bool(re.search(told, answer.words)) for answer in answers) == 3
+
+
+@pytest.mark.django_db(transaction=True)
+def test_of_simultaneous_cancels_one_is_recorded_and_the_others_are_told():
+    run = api.run_now(add("task"))
+    pages = [visit(staff(*EVERYTHING), "run_cancel", run) for _ in range(4)]
+    answers = at_once(*(partial(page.press, "Yes, cancel it") for page in pages))
+    who = LogEntry.objects.get().user.username
+    assert Run.objects.get().cancelled_by == who
+    assert sum(f"already been cancelled by {who}" in answer.words for answer in answers) == 3

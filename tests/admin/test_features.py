@@ -1,13 +1,15 @@
 """The pages for a run's own arguments, fan-outs, calendars, tags and the hold."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
 from django_sched import api
 from django_sched.models import Calendar, Hold, Run, Task
 from django_sched.models.database import utcnow
-from tests.admin.pages import add, part, scheduler, staff, url, visit, words
+from django_sched.testing.calling import call
+from tests.admin.pages import JOB, add, finished, part, staff, url, visit, words
 from tests.admin.test_edits import REPORT, UPLOAD, new_row
 
 pytestmark = pytest.mark.django_db
@@ -51,7 +53,7 @@ def test_the_arguments_of_a_run_are_masked_too():
 
 
 def test_runs_due_later_are_kept_apart(admin_client):
-    past = (task := add("task")).runs.create(scheduled_for=utcnow(), state="completed")
+    past = finished(task := add("task"))
     later = api.run_at(task, timedelta(days=3), key="customer 7")
     assert (listed(admin_client, "run"), listed(admin_client, "run", show="later")) == ([past], [later])
     assert listed(admin_client, "task")[0].status.latest == past
@@ -59,15 +61,15 @@ def test_runs_due_later_are_kept_apart(admin_client):
     assert "It is due in 3 days" in visit(admin_client, "run_change", later).words
 
 
-def test_a_fan_out_is_one_node_that_opens_to_its_parts(admin_client):
-    now, source = utcnow(), add("source")
+def test_a_fan_out_is_one_node_that_opens_to_its_parts(world, admin_client):
+    source = add("source")
     task = api.add("@after", UPLOAD, name="each", args=["hunter2"], after=[source], for_each=source)
-    first = source.runs.create(scheduled_for=now, state="completed")
-    step = task.runs.create(scheduled_for=now, parts=3, waiting_for="parts", used=[first.pk])
-    parts = [
-        task.runs.create(scheduled_for=now, key=f"[{n}]", part=n, item=f"host {n}", state=state)
-        for n, state in enumerate(["completed", "running", "failed"])
-    ]
+    world.instant["source"], world.results["source"] = "", lambda job: [f"host {n}" for n in range(3)]
+    first = api.run_now(source)
+    world.settle()
+    jobs = {job.key: job for job in world.running.values()}
+    world.settle([(jobs["[0]"], ""), (jobs["[2]"], "error")])
+    step = task.runs.steps().get()
     nodes = visit(admin_client, "run_change", first).response.context["graph"]["nodes"]
     assert [(node["label"], node["url"]) for node in nodes[1:]] == [
         ("1/3, 1 failed", url("run_change", step))
@@ -77,7 +79,7 @@ def test_a_fan_out_is_one_node_that_opens_to_its_parts(admin_client):
     assert listed(admin_client, "run", task=task.pk) == [step]
     assert page.follow("Part 2").follow("See all the parts").address == page.address
     page.follow("Part 2").press("Retry")
-    assert [run.part for run in task.runs.filter(attempt=2)] == [parts[2].part]
+    assert [run.part for run in task.runs.filter(attempt=2)] == [2]
 
 
 def test_the_form_makes_a_fan_out_whose_item_has_no_field(admin_client):
@@ -88,10 +90,14 @@ def test_the_form_makes_a_fan_out_whose_item_has_no_field(admin_client):
     assert (api.get_task("each").for_each, api.get_task("each").kwargs) == (source, {"password": "x"})
 
 
-def test_a_snoozed_run_says_when_it_is_called_again(admin_client):
-    scheduler()
-    run = add("task").runs.create(scheduled_for=utcnow(), snoozes=2, due_at=utcnow() + timedelta(minutes=5))
-    assert "Snoozed 2 times. It is called again in 5 min" in visit(admin_client, "run_change", run).words
+def test_a_snoozed_run_says_why_and_when_it_is_called_again(world, admin_client):
+    run = api.run_now(add("task"))
+    world.settle(beat=True)
+    with mock.patch(JOB, side_effect=api.Snooze("5m", "The file is not there yet.")):
+        world.pool.finish(run.pk, call)
+    world.settle()
+    sentence = "Snoozed 1 time. It is called again in 5 min. The file is not there yet."
+    assert sentence in visit(admin_client, "run_change", run).words
 
 
 def test_a_backfill_says_what_would_lack_its_input_and_can_make_it(world, admin_client):

@@ -10,7 +10,7 @@ from django.utils import timezone
 from django_sched import admin, api, health
 from django_sched.admin import task_list
 from django_sched.models import Calendar, Node, Run, Task
-from tests.admin.pages import Page, part, staff, url, visit, words
+from tests.admin.pages import Page, add, finished, part, staff, url, visit, words
 
 sites = {model: AdminSite(name=f"no-{model._meta.model_name}") for model in (Node, Run, Calendar, Task)}
 for model, site in sites.items():
@@ -198,7 +198,6 @@ def test_the_other_pages_work_when_one_model_is_unregistered(world, admin_client
             assert admin_client.get(address).status_code == 200, address
 
 
-def test_a_progress_bar_is_shown_as_a_terminal_would_leave_it(world, admin_client):
-    run = api.run_now(world.add("task"))
-    Run.objects.update(output="start\r\n 10%\r 50%\r\x1b[2K\x1b[32m100%\x1b[0m\r\n\x1b[?25hdone\r")
+def test_a_progress_bar_is_shown_as_a_terminal_would_leave_it(admin_client):
+    run = finished(add("task"), output="start\r\n 10%\r 50%\r\x1b[2K\x1b[32m100%\x1b[0m\r\n\x1b[?25hdone\r")
     assert admin_client.get(url("run_change", run)).context["output"] == "start\n100%\ndone"

@@ -10,13 +10,14 @@ from django.test.utils import CaptureQueriesContext
 
 from django_sched import api
 from django_sched.models import Command, Dependency, Run, Task
-from django_sched.models.database import alias, utcnow
+from django_sched.models.database import alias
 from tests.admin.pages import (
     JOB,
     Page,
     add,
     at_once,
     declare,
+    finished,
     form_data,
     part,
     staff,
@@ -152,8 +153,8 @@ def test_disabling_in_the_form_names_the_tasks_that_suffer(admin_client):
 
 
 def test_deleting_needs_no_permission_on_runs_and_never_reads_them():
-    task, client, now = add("task"), staff("view_task", "delete_task"), utcnow()
-    Run.objects.bulk_create(Run(task=task, scheduled_for=now, attempt=n + 1) for n in range(20))
+    task, client = add("task", retries=3), staff("view_task", "delete_task")
+    assert finished(task, "Oops").attempt == 4
     with CaptureQueriesContext(connections[alias()]) as queries:
         assert "deletes all its runs" in words(client.get(url("task_delete", task)))
         client.post(url("task_delete", task), {"post": "yes"})
@@ -161,10 +162,11 @@ def test_deleting_needs_no_permission_on_runs_and_never_reads_them():
     assert not Run.objects.exists()
 
 
-def test_deleting_names_every_dependent_and_offers_ways_on(admin_client):
+def test_deleting_names_every_dependent_and_offers_ways_on(world, admin_client):
     second = add("second", after=[first := add("first")])
     declare(add("third", after=[second]))
-    first.runs.create(scheduled_for=utcnow(), state="running")
+    api.run_now(first)
+    world.settle()
     question = Page(admin_client.post(url("task_delete", first), {"post": "yes"}))
     assert "directly or not: second, third" in question.words
     assert "Running now, and will be stopped: first" in question.words

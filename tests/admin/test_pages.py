@@ -279,11 +279,11 @@ def test_sorting_by_next_run_puts_tasks_without_one_last(world, admin_client):
         assert "".join(task.name[0] for task in listed(admin_client, "task", o=column)) == order
 
 
-def test_runs_are_filtered_by_days_and_by_exact_task(admin_client, settings):
+def test_runs_are_filtered_by_days_and_by_exact_task(world, admin_client, settings):
     settings.TIME_ZONE = "Asia/Tokyo"
-    task, other = add("load"), add("load 2")
-    runs = [task.runs.create(scheduled_for=f"2026-03-0{day}T23:30+09:00") for day in (3, 2, 1)]
-    other.runs.create(scheduled_for="2026-04-01T00:00Z")
+    task, other = (world.add(name, "30 23 * * *", timezone="Asia/Tokyo") for name in ("load", "load 2"))
+    runs = api.backfill(task, "2026-03-01", "2026-03-03")[::-1]
+    api.backfill(other, "2026-04-01", "2026-04-01")
     assert listed(admin_client, "run", since="2026-03-02", until="2026-03-03") == runs[:2]
     assert listed(admin_client, "run", until="2026-03-01", since="") == runs[2:]
     assert listed(admin_client, "run", name="load") == listed(admin_client, "run", q='"load"') == runs
@@ -306,12 +306,15 @@ def test_the_way_back_keeps_the_filters_and_survives_an_emptied_page(admin_clien
     assert (back.address, "a" in back.links) == (page.address, True)
 
 
-def test_what_needs_attention_is_counted_and_linked(admin_client):
-    add("fine")
-    add("bad").runs.create(scheduled_for=utcnow(), state="failed")
+def test_what_needs_attention_is_counted_and_linked(world, admin_client):
+    world.add("fine")
+    world.instant["bad"] = "error"
+    api.run_now(world.add("bad"))
+    world.settle()
+    world.workers = 0
+    waiting = api.run_now(world.add("slow"))
+    world.advance("5m")
     SetAside.objects.create(task=add("stuck"), cause="Locked.", since=utcnow())
-    since = utcnow() - timedelta(minutes=5)
-    waiting = add("slow").runs.create(scheduled_for=since, due_at=since)
     page = visit(admin_client, "task_changelist")
     assert page.links["Waiting longest: slow, due 5 min ago"] == url("run_change", waiting)
     for link, name in (("1 failing", "bad"), ("1 set aside", "stuck")):

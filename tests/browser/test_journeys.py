@@ -2,14 +2,12 @@
 
 import json
 import re
-from datetime import timedelta
 
 from playwright.sync_api import expect
 
 from django_sched import api
 from django_sched.models import Run, Task
-from django_sched.models.database import utcnow
-from tests.admin.pages import add, url
+from tests.admin.pages import add, finished, url
 from tests.waiting import wait_for
 
 TWO_STEPS = "tests.testapp.jobs.watched.two_steps"
@@ -64,7 +62,7 @@ def test_create_preview_run_watch_cancel_and_retry(page, runscheduler, tmp_path)
 
     link(page, "Cancel run").click()
     button(page, "Yes, cancel it").click()
-    expect(page.locator("#sched-sentence")).to_have_text("Cancelled by admin while it ran.")
+    expect(page.locator("#sched-sentence")).to_have_text("The run was cancelled.")
     wait_for(Run.objects.filter(task__name="next", reason="prerequisite_failed").exists)
     (tmp_path / "2").touch()
     button(page, "Retry with downstream").click()
@@ -133,15 +131,15 @@ def tab_to(page, target):
 
 
 def test_everything_works_from_the_keyboard(page):
-    task, now = add("first"), utcnow()
+    task = add("first")
     second = add("second", "@after", after=[task])
-    runs = [task.runs.create(scheduled_for=now - timedelta(minutes=n), state="failed") for n in range(3)]
+    runs = [finished(task, "Oops") for _ in range(3)][::-1]
 
     page.goto(url("task_changelist"))
     strip = page.locator(".sched-strip a")
     tab_to(page, strip.last)
     page.keyboard.press("ArrowLeft")
-    Run.objects.filter(pk=runs[0].pk).update(state="completed")
+    finished(task)
     expect(strip.last).to_have_class("sched-completed")
     expect(strip.nth(1)).to_be_focused()
     page.keyboard.press("Enter")

@@ -1,5 +1,6 @@
 """An open page stays true, or says that it is not; and a click acts once."""
 
+import pytest
 from django.contrib.sessions.models import Session
 from playwright.sync_api import expect
 
@@ -7,8 +8,9 @@ from django_sched import api
 from django_sched.admin import TaskAdmin
 from django_sched.models import Node, Run
 from django_sched.models.database import utcnow
-from tests.admin.pages import add, scheduler, url
+from tests.admin.pages import add, finished, scheduler, url
 from tests.browser.test_journeys import button, link
+from tests.world import new_world
 
 
 def refresh(page):
@@ -17,7 +19,16 @@ def refresh(page):
 
 
 def fail(task):
-    return task.runs.create(scheduled_for=utcnow(), state="failed", reason="error", error="Oops\nTraceback")
+    return finished(task, "Oops")
+
+
+@pytest.fixture
+def world(transactional_db):
+    """Its clock stands at the real time, at which the browser was logged in."""
+    now = utcnow()
+    with new_world() as world:
+        world.set_clock(now)
+        yield world
 
 
 def test_rows_come_and_go_and_the_focus_stays(page):
@@ -30,7 +41,7 @@ def test_rows_come_and_go_and_the_focus_stays(page):
     expect(page.locator("#sched-banner")).to_contain_text("No scheduler is running")
     page.get_by_role("link", name="c", exact=True).focus()
     fail(a)
-    b.runs.update(state="completed")
+    finished(b)
     refresh(page)
     expect(page.locator(".field-title")).to_have_text(["a", "c"])
     expect(page.get_by_role("link", name="c", exact=True)).to_be_focused()
@@ -86,19 +97,23 @@ def test_a_page_that_cannot_refresh_says_since_when_and_recovers(page):
     expect(page.locator("#id_schedule")).to_have_value("@hourly")
 
 
-def test_the_page_of_an_ended_run_follows_its_pipeline(page):
-    now, first = utcnow(), add("first")
-    later = add("second", "@after", after=[first]).runs.create(scheduled_for=now, state="running")
-    page.goto(url("run_change", run := first.runs.create(scheduled_for=now, state="completed")))
-    Run.objects.filter(pk=later.pk).update(state="completed")
+def test_the_page_of_an_ended_run_follows_its_pipeline(page, world):
+    add("second", "@after", after=[add("first")])
+    run = api.run_now("first")
+    world.settle()
+    world.finish("first")
+    page.goto(url("run_change", run))
+    world.finish("second")
     Run.objects.filter(pk=run.pk).update(output="A late word.")
     expect(page.locator(".sched-node.sched-completed")).to_have_count(2)
     expect(page.locator("#sched-output")).to_have_text("A late word.")
 
 
-def test_output_opens_at_its_end_and_follows_without_dropping_a_selection(page):
+def test_output_opens_at_its_end_and_follows_without_dropping_a_selection(page, world):
     lines = "".join(f"line {number}\n" for number in range(300))
-    run = add("task").runs.create(scheduled_for=utcnow(), state="running", output=lines)
+    run = api.run_now(add("task"))
+    world.settle()
+    Run.objects.update(output=lines)
     page.goto(url("run_change", run))
     output = page.locator("#sched-output")
     output.evaluate("box => getSelection().setBaseAndExtent(box.firstChild, 0, box.firstChild, 6)")
@@ -146,7 +161,7 @@ def test_a_phone_is_enough_to_find_read_retry_and_pause(page):
     button(page, "Go").click()
     expect(page.locator(".field-status")).to_contain_text("Paused")
     page.locator(".field-last_result a").click()
-    expect(page.locator(".sched-traceback")).to_have_text("Traceback")
+    expect(page.locator(".sched-traceback")).to_contain_text("ValueError: Oops")
     button(page, "Retry").click()
     expect(page.locator("#sched-related")).to_contain_text("Attempt 2 (this one)")
     assert [task.name for task in api.list_tasks()] == ["fine"]
