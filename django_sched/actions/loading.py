@@ -87,19 +87,24 @@ def _words(typed: str, text: str, arguments: str) -> list[str]:
 # Importing it, if the allowlist permits both the path and what it turns out to be.
 
 
-@lru_cache(maxsize=16_384)
 def resolve(path: str, enqueued: bool = False) -> Action:
     """The action at this path, or a ValidationError that says why it cannot run.
 
     If code has `enqueued` it, it must be a `django.tasks` task, and need not be allowed.
     """
+    # Always by position, so that there is one entry: a test may have mocked the job since it was added.
+    return _resolve(path, enqueued)
+
+
+@lru_cache(maxsize=16_384)
+def _resolve(path: str, enqueued: bool) -> Action:
     path = path_of(path)
     return _command(path) if path.startswith(COMMAND_PREFIX) else _function(path, enqueued)
 
 
 @receiver(setting_changed)
-def _forget(**kwargs: Any) -> None:
-    resolve.cache_clear()
+def forget(**kwargs: Any) -> None:
+    _resolve.cache_clear()
 
 
 def _command(path: str) -> Action:

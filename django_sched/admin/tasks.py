@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.db.models import ProtectedError, QuerySet, RestrictedError
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -274,7 +274,15 @@ class TaskAdmin(EditableAdmin):
             return self.confirm(
                 request, [task], "run_now", title=title, button=button, failed=failed, alone=alone
             )
-        [run] = self.run_tasks(request, [task], ignore_prerequisites=alone)
+        try:
+            [run] = self.run_tasks(request, [task], ignore_prerequisites=alone)
+        except ValidationError as error:
+            if "kwargs" not in getattr(error, "error_dict", ()) or not self.has_change_permission(
+                request, task
+            ):
+                raise
+            self.message_warning(request, _("It needs arguments for each run."))
+            return HttpResponseRedirect(self.get_links(request).url(Task, "run_with", task.pk))
         return self.redirect_to(request, run)
 
     def run_with_view(self, request: HttpRequest, object_id: str) -> HttpResponse:

@@ -11,8 +11,7 @@ from django.utils.html import strip_tags
 from django_sched import api, declarations, testing
 from django_sched.admin import graph
 from django_sched.models import Declaration, Run, Task
-from django_sched.models.database import utcnow
-from tests.admin.pages import JOB, add, at_once, declare, staff, url, visit
+from tests.admin.pages import JOB, add, at_once, declare, finished, staff, url, visit
 
 pytestmark = pytest.mark.django_db
 
@@ -323,9 +322,7 @@ def test_a_viewer_gets_no_link_to_a_calendar_that_is_closed_to_them():
 
 def test_a_runs_page_drops_terminal_colours(admin_client):
     red = "\x1b[31mred\x1b[0m alert"
-    run = add("task").runs.create(
-        scheduled_for=utcnow(), state="failed", reason="error", output=red, error=f"{red}\n{red}"
-    )
+    run = finished(add("task"), error=red, output=red)
     assert visit(admin_client, "run_change", run).words.count("red alert") == 3
 
 

@@ -40,7 +40,8 @@ def row_errors(response):
 def test_folded_fields_get_their_defaults(admin_client, blanks):
     assert admin_client.post(url("task_add"), form_data(**blanks)).status_code == 302
     typed, plain = Task.objects.get(), add("plain", "@daily")
-    for field in {field.name for field in Task._meta.fields} - {"id", "name", "restarted_at"}:
+    own = {"id", "name", "restarted_at", "deadline_since"}
+    for field in {field.name for field in Task._meta.fields} - own:
         assert getattr(typed, field) == getattr(plain, field), field
     assert Command.objects.filter(task_id=typed.pk).exists()
 

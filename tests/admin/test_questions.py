@@ -222,3 +222,10 @@ def test_several_tasks_are_tagged_and_untagged_at_once(world, admin_client):
     assert "Changed the tags of 2 tasks." in question.press("Change the tags", add="new", remove="old").words
     assert [task.tags for task in Task.objects.tagged("new").order_by("name")] == [["kept", "new"], ["new"]]
     assert "Tag or untag" not in visit(staff("view_task", "run_task"), "task_changelist").words
+
+
+def test_run_now_asks_for_the_arguments_that_a_task_leaves_to_its_runs(world, admin_client):
+    task = api.add("@manual", TAKES_ITEM)
+    page = visit(admin_client, "task_overview", task).press("Run now")
+    assert ("Run with these" in page.buttons, Run.objects.exists()) == (True, False)
+    assert "host" in visit(staff("view_task", "run_task"), "task_overview", task).press("Run now").words

@@ -205,3 +205,9 @@ def test_a_pipeline_gives_a_summary_the_one_run_that_it_makes(db):
     runs = testing.run_pipeline("load")
 
     assert (runs["summary"].state, runs["summary"].used) == ("completed", [runs["load"].pk])
+
+
+def test_a_manual_task_is_run_with_its_job_mocked(db):
+    task = api.add("@manual", "tests.testapp.jobs.inprocess.uses_fetch")
+    with mock.patch(task.action, return_value=7):
+        assert testing.run(task).result == 7
