@@ -96,9 +96,17 @@ def server(name):
 def empty_database(db, folder):
     if db == "sqlite":
         yield f"sqlite:///{folder}/db.sqlite3"
-    elif db == "mariadb":
-        with servers.MariaDB() as mariadb:
-            yield mariadb.url
+    elif db in ("mariadb", "mysql"):
+        with servers.SERVERS[db]() as started:
+            yield started.url
+    elif db == "postgresql-2ms":
+        near, far = server("postgresql").port, servers.free_port()
+        proxy = subprocess.Popen([sys.executable, "-m", "tests.benchmarks.slow_network", str(far), str(near)])
+        try:
+            with empty_database("postgresql", folder) as url:
+                yield url.replace(f":{near}/", f":{far}/")
+        finally:
+            proxy.kill()
     else:
         with psycopg.connect(server(db).url, autocommit=True) as admin:
             admin.execute("CREATE DATABASE trial")

@@ -15,6 +15,7 @@ class System(NamedTuple):
 
 
 APP = ("django_sched",)
+QUEUE = (*APP, "django_tasks")
 TASKS_DB = ("django_tasks", "django_tasks_db")
 NO_SCHEDULES = "Its jobs are stored before the clock starts, so it evaluates no schedule and inserts no job."
 SYSTEMS = {
@@ -23,6 +24,10 @@ SYSTEMS = {
     "ours-async": System("ours.Async", "django_sched, shared async", apps=APP),
     "ours-celery": System("ours.ThroughCelery", "django_sched on Celery", apps=APP),
     "ours-tasks": System("ours.ThroughTasks", "django_sched on django.tasks", apps=APP + TASKS_DB),
+    "ours-queue": System("ours_queue.System", "django_sched, enqueued", apps=QUEUE),
+    "ours-queue-threads": System("ours_queue.Threads", "django_sched, enqueued, shared", apps=QUEUE),
+    "ours-queue-async": System("ours_queue.Async", "django_sched, enqueued, shared async", apps=QUEUE),
+    "oban-queue": System("oban.Queue", "Oban, enqueued", "oban", does_less=NO_SCHEDULES),
     "oban": System(
         "oban.System",
         "Oban",
@@ -57,8 +62,9 @@ SYSTEMS = {
 OURS = ("ours",)
 EDITABLE = ("ours", "dbos", "django-q2", "django-apscheduler", "django-celery-beat")
 SCHEDULERS = (*EDITABLE, "procrastinate")
-CONCURRENT = ("ours-threads", "ours-async", "oban", "pgqueuer", "django-ox")
-DATABASES = ("postgresql", "sqlite", "mariadb")
+CONCURRENT = ("ours-threads", "ours-async", "oban")
+ENQUEUED = ("ours-queue", "ours-queue-threads", "ours-queue-async")
+DATABASES = ("postgresql", "sqlite", "mariadb", "mysql", "postgresql-2ms")
 
 
 class Scenario(NamedTuple):
@@ -70,6 +76,7 @@ class Scenario(NamedTuple):
     optional: bool = False
 
 
+MILLION = (1_000_000,)
 BURSTS = (1_000, 10_000)
 SCENARIOS = {
     "burst": Scenario(
@@ -79,6 +86,24 @@ SCENARIOS = {
         ("ours", *CONCURRENT, *SCHEDULERS[1:]),
         DATABASES[:2],
     ),
+    "queue": Scenario(
+        "bursts.plain",
+        "Jobs stored beforehand",
+        (10_000,),
+        (*ENQUEUED, "oban-queue", "pgqueuer", "django-ox"),
+    ),
+    "enqueue": Scenario(
+        "queues.enqueue", "`enqueue()`, one at a time", (10_000,), ("ours-queue", "django-ox")
+    ),
+    "enqueue-many": Scenario(
+        "queues.enqueue_many", "`enqueue_many`", (100_000,), ("ours-queue", "django-ox")
+    ),
+    "enqueue-delay": Scenario("queues.delay", "`enqueue()`: commit to first line", (1,), ENQUEUED[:1]),
+    "site": Scenario("queues.site", "Site processes that enqueue in their transactions", (16,), ENQUEUED[:1]),
+    "backlog": Scenario("queues.backlog", "An enqueued job, beside runs that are due", MILLION, ENQUEUED[:1]),
+    "backlog-lock": Scenario("queues.backlog_on_lock", "The same, on one lock", MILLION, ENQUEUED[:1]),
+    "backlog-rate": Scenario("queues.backlog_on_rate", "The same, under a rate", MILLION, ENQUEUED[:1]),
+    "steady": Scenario("queues.steady", "Steady load with pruning", (600,), ENQUEUED[:1], optional=True),
     "varied": Scenario("shapes.varied", "The same, with 1,000 schedules in 50 zones", BURSTS),
     "timeouts": Scenario("shapes.timeouts", "The same, with a timeout on each", BURSTS),
     "prerequisites": Scenario("shapes.prerequisites", "The same, with a prerequisite for each", BURSTS),
@@ -109,8 +134,8 @@ SCENARIOS = {
     "on-time": Scenario(
         "latencies.on_time", "One job on an idle scheduler: due to first line", (10,), SCHEDULERS
     ),
-    "edit": Scenario("latencies.edit", "A new task: commit to first line", (10,), EDITABLE, DATABASES),
-    "run-now": Scenario("reactions.run_now", "`run_now`: commit to first line", (10,), OURS, DATABASES),
+    "edit": Scenario("latencies.edit", "A new task: commit to first line", (10,), EDITABLE, DATABASES[:3]),
+    "run-now": Scenario("reactions.run_now", "`run_now`: commit to first line", (10,), OURS, DATABASES[:3]),
     "chain": Scenario("reactions.chain", "A chain: one job's end to the next one's first line", (100,)),
     "chain-2": Scenario("reactions.chain_of_two", "The same, alternating between two actions", (100,)),
     "chain-50": Scenario("reactions.chain_of_fifty", "The same, through 50 actions in turn", (100,)),
@@ -129,7 +154,7 @@ SCENARIOS = {
 def runs_on(system, scenario, database):
     """Of the peers, only django-apscheduler is meant for SQLite, and it is compared there in a burst."""
     on_sqlite = (system, scenario, database) == ("django-apscheduler", "burst", "sqlite")
-    return is_ours(system) or database == "postgresql" or on_sqlite
+    return is_ours(system) or database.startswith("postgresql") or on_sqlite
 
 
 def is_ours(system):

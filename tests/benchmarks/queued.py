@@ -8,3 +8,8 @@ from tests.benchmarks import jobs
 @task
 def job(name, work):
     jobs.job(name, work)
+
+
+@task
+async def async_job(name, work):
+    await jobs.async_job(name, work)

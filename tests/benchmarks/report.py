@@ -18,7 +18,8 @@ import psutil
 from tests.benchmarks.plan import DATABASES, NO_SCHEDULES, SCENARIOS, SYSTEMS, is_ours
 from tests.servers import program
 
-NAMES = {"postgresql": "PostgreSQL", "sqlite": "SQLite", "mariadb": "MariaDB"}
+NAMES = {"postgresql": "PostgreSQL", "sqlite": "SQLite", "mariadb": "MariaDB", "mysql": "MySQL"}
+NAMES["postgresql-2ms"] = "PostgreSQL, 2 ms away"
 for key, system in SYSTEMS.items():
     NAMES |= {key: system.title, f"{key} baseline": f"{system.title} (baseline)"}
 

@@ -28,13 +28,19 @@ if SCENARIO in ("admin", "commands"):
     MIDDLEWARE, TEMPLATES = site.MIDDLEWARE, site.TEMPLATES
     ROOT_URLCONF, STATIC_URL = site.ROOT_URLCONF, site.STATIC_URL
 
+SCHED = {}
 if SYSTEM == "ours-celery":
     SCHED = {"EXECUTORS": {"remote": {"BACKEND": "celery", "APP": "tests.benchmarks.celery"}}}
 if SYSTEM == "ours-tasks":
     SCHED = {"EXECUTORS": {"remote": {"BACKEND": "django_tasks"}}}
-if SYSTEM == "ours-threads":
+if SYSTEM in ("ours-threads", "ours-queue-threads"):
     threads = {"THREADS": 64} if SCENARIO == "wait-threads" else {}
     SCHED = {"EXECUTORS": {"threads": {"BACKEND": "shared", **threads}}}
+if SYSTEM.startswith("ours-queue"):
+    TASKS = {"default": {"BACKEND": "django_sched.backend.SchedBackend"}}
+    SCHED |= {"ALLOWED_ACTIONS": ["tests.benchmarks.*"], "RATE_LIMITS": {"slow": "5/s"}}
+if SCENARIO == "steady":
+    SCHED |= {"KEEP_RUNS": "1m"}
 
 if "django_tasks_db" in INSTALLED_APPS:
     TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}

@@ -16,6 +16,9 @@ class System(Base):
     def seed(self, names, at, work="nothing"):
         enqueue_many(queued.job, [((name, work), {}) for name in names])
 
+    def enqueue(self, name):
+        queued.job.enqueue(name, "nothing")
+
     def serve(self, role):
         at_first_call(Worker, "run", hold)
         threads = 64 if os.environ["BENCH_SCENARIO"] == "wait-threads" else 8

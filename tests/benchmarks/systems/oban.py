@@ -22,6 +22,15 @@ def fire_once_when_released(at):
     Scheduler._sleep_until = sleep_until
 
 
+def worker_for(work):
+    @worker(queue="default")
+    class Work:
+        async def process(self, job):
+            await jobs.async_job(job.id, work)  # a cron entry has no arguments
+
+    return Work
+
+
 class System(Base):
     def migrate(self):
         async def install():
@@ -38,11 +47,7 @@ class System(Base):
         uvloop.run(self._serve(role, *json.loads((FOLDER / "schedules").read_text())))
 
     async def _serve(self, role, size, at, work):
-        @worker(queue="default")
-        class Work:
-            async def process(self, job):
-                await jobs.async_job(job.id, work)  # a cron entry has no arguments
-
+        Work = worker_for(work)
         for _ in range(size):
             register_scheduled(daily(at), Work)
         if burst := (FOLDER / "held").exists():
@@ -55,3 +60,16 @@ class System(Base):
 
     def recorded(self):
         return select_one("SELECT count(*) FROM oban_jobs WHERE state = 'completed'")
+
+
+class Queue(System):
+    """Jobs stored beforehand."""
+
+    async def _serve(self, role, size, at, work):
+        Work = worker_for(work)
+        pool = await Oban.create_pool(postgresql_url(), min_size=4, max_size=10)
+        app = Oban(pool=pool, queues={"default": 1_000})
+        await app.enqueue_many([Work.new() for _ in range(size)])
+        await asyncio.to_thread(hold)
+        async with app:
+            await asyncio.Event().wait()
