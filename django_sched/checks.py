@@ -57,7 +57,7 @@ def check_alert_urls(**kwargs: Any) -> list[checks.CheckMessage]:
         try:
             url.check()
         except channels.NotSent as error:
-            errors.append(checks.Error(f"{url.name}: {error}", id="django_sched.E040"))
+            errors.append(checks.Error(f"{url.name}: {error}", id="django_sched.E050"))
     return errors
 
 

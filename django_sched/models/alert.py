@@ -21,6 +21,8 @@ class Alert(models.Model):
         # An occurrence has missed its deadline. It is never `ongoing` either.
         LATE = "late", _("Late")
 
+    STREAKS = (Kind.FAILED, Kind.STUCK)
+
     task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
     kind = models.CharField(max_length=10, choices=Kind)
     # `MAIL`, or the key of one of the URLs. The URLs themselves are secret.
@@ -51,6 +53,11 @@ class Alert(models.Model):
     def __str__(self) -> str:
         return f"{self.task_id}: {self.kind}"
 
+    @property
+    def is_streak(self) -> bool:
+        """Whether a recovery can end it."""
+        return self.kind in self.STREAKS
+
 
 class AlertCandidate(models.Model):
     """A run that failed or was skipped for an overlap, until the alert service has looked at it."""
@@ -75,7 +82,7 @@ class DeadlineState(models.Model):
         Task, models.CASCADE, primary_key=True, related_name="deadline_state", db_constraint=False
     )
     judged_until = InstantField()
-    # The same time, if that occurrence was late.
+    # The latest occurrence that was late, until a later one completes in time.
     late_for = InstantField(null=True)
 
     objects = PrimaryQuerySet["DeadlineState"].as_manager()

@@ -78,7 +78,7 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
 
     def with_own_arguments(self) -> Self:
         """The runs that speak only for themselves."""
-        return self.filter(own_kwargs__isnull=False)
+        return self.exclude(key="", own_kwargs__isnull=True)
 
     def without_own_arguments(self) -> Self:
         return self.occurrences().filter(own_kwargs__isnull=True)

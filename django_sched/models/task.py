@@ -48,7 +48,7 @@ class TaskQuerySet(PrimaryQuerySet["Task"]):
         """Update, and keep the index of tags right. `bulk_update` calls this too."""
         if values.get("enabled") is True:
             values = RESUMED | values
-        if "deadline" in values:
+        if "deadline" in values or values.get("enabled") is True:
             values = {"deadline_since": utcnow()} | values
         if "tags" not in values:
             return super().update(**values)
@@ -202,7 +202,7 @@ class Task(Readable):
         db_default="",
         help_text=_("Alert if a run has not completed in time: 4h after it was due, or by 06:00."),
     )
-    # The deadlines that had passed before it was set or changed do not count.
+    # The deadlines that had passed before it was set or changed, or the task was resumed, do not count.
     deadline_since = InstantField(default=utcnow, null=True, editable=False)
     restarted_at = InstantField(_("schedule counted from"), default=utcnow, editable=False)
     # How it was paused: see `pauses`.
@@ -252,10 +252,10 @@ class Task(Readable):
         same_days = (self.calendar_id, self.on_closed_day) == (stored.calendar_id, stored.on_closed_day)
         if after.restarts(before) or not (same_days or saved.isdisjoint(CALENDAR_FIELDS)):
             values["restarted_at"] = utcnow()
-        if "deadline" in saved and self.deadline != stored.deadline:
-            values["deadline_since"] = utcnow()
-        if after.enabled and not before.enabled:
+        if is_resumed := after.enabled and not before.enabled:
             values |= RESUMED
+        if is_resumed or ("deadline" in saved and self.deadline != stored.deadline):
+            values["deadline_since"] = utcnow()
         # The default overlap is stored like any other, so one that nobody has changed follows the schedule.
         old, new = default_overlap(before.schedule), default_overlap(after.schedule)
         if self.overlap == stored.overlap == old != new and "overlap" not in (fields or ()):

@@ -106,10 +106,11 @@ class Url:
         return tasks.filter(tag_rows__name__in=self._entry.tags).distinct() if self._entry.tags else tasks
 
     def messages(self, alerts: QuerySet[Alert]) -> Iterable[list[int]]:
-        by_task = defaultdict(list)
-        for pk, task_id in alerts.order_by("pk").values_list("pk", "task"):
-            by_task[task_id].append(pk)
-        return by_task.values() if len(by_task) <= ONE_BY_ONE else [[*chain(*by_task.values())]]
+        groups = defaultdict(list)
+        for pk, task_id, kind in alerts.order_by("pk").values_list("pk", "task", "kind"):
+            groups[task_id, kind in Alert.STREAKS].append(pk)
+        is_few = len({task_id for task_id, _is_streak in groups}) <= ONE_BY_ONE
+        return groups.values() if is_few else [[*chain(*groups.values())]]
 
     def send(self, alerts: list[Alert]) -> None:
         alerts = sorted(alerts, key=lambda alert: (_is_over(alert), alert.pk))
@@ -120,7 +121,16 @@ class Url:
             lines += _headlines(alerts[IN_FULL:], 0)
         else:
             title, lines = _subject(alerts), _headlines(alerts, IN_FULL)
+        url = self._entry.url
+        # PagerDuty keeps a streak in one incident, which its recovery resolves. Any other alert pages anew.
+        if (
+            url.lower().startswith("pagerduty://")
+            and "action=" not in url
+            and all(a.is_streak for a in alerts)
+        ):
+            url += ("&" if "?" in url else "?") + "action=map"
         self._call_apprise(
+            url,
             title=title.translate(_NO_MENTIONS),
             body="\n".join(lines).translate(_NO_MENTIONS),
             notify_type="success" if _is_over(alerts[0]) else "failure",
@@ -130,16 +140,13 @@ class Url:
 
     def check(self) -> None:
         """Raise `NotSent` unless Apprise can read the URL. It sends nothing."""
-        self._call_apprise()
+        self._call_apprise(self._entry.url)
 
-    def _call_apprise(self, **message: Any) -> None:
+    def _call_apprise(self, url: str, **message: Any) -> None:
         try:
             from apprise import Apprise  # optional, and slow to load
         except ImportError:
             raise NotSent(_('It needs another package: pip install "django-runscheduler[alerts]".')) from None
-        url = self._entry.url
-        if url.lower().startswith("pagerduty://") and "action=" not in url:  # or a recovery would page too
-            url += ("&" if "?" in url else "?") + "action=map"
         for name in ("apprise", "urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry"):
             logging.getLogger(name).addFilter(_keep_out_of_log)
         token = _complaints.set(complaints := [])
@@ -195,7 +202,7 @@ def _name(alert: Alert) -> str:
 
 
 def _is_over(alert: Alert) -> bool:
-    return alert.kind in (Alert.Kind.FAILED, Alert.Kind.STUCK) and not alert.ongoing
+    return alert.is_streak and not alert.ongoing
 
 
 def _news(alert: Alert) -> str:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
+from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
@@ -105,7 +106,7 @@ class Watch:
         self._now = utcnow()
 
     def look_for_deadlines(self) -> None:
-        texts, now = dict(Task.objects.exclude(deadline="").values_list("pk", "deadline")), utcnow()
+        texts, now = dict(_watched().values_list("pk", "deadline")), utcnow()
         known = {} if is_ahead(self._now, now) else self._texts  # the clock may have been set back
         for task_id, _text in texts.items() - known.items():
             self.next_times.put(task_id, now)
@@ -114,7 +115,7 @@ class Watch:
     def take_edits(self, task_ids: Collection[int]) -> None:
         """An edit can also move the occurrences of the tasks behind it."""
         for ids in batched(task_ids):
-            self._texts |= Task.objects.filter(pk__in=ids).exclude(deadline="").values_list("pk", "deadline")
+            self._texts |= _watched().filter(pk__in=ids).values_list("pk", "deadline")
         behind = [pk for pk, _other in dependency.downstream(task_ids)] if self._texts else []
         for task_id in self._texts.keys() & {*task_ids, *behind}:
             self.next_times.put(task_id, utcnow())
@@ -166,10 +167,12 @@ class Check:
         self.graph = self.resolver.graph
         self.next_times: dict[int, datetime] = {}
         self._root = cache(self._find_root)
-        self._judged = dict(DeadlineState.objects.filter(pk__in=task_ids).values_list("pk", "judged_until"))
+        states = DeadlineState.objects.in_bulk(task_ids)
+        self._judged = {pk: state.judged_until for pk, state in states.items()}
+        self._late_for = {pk: state.late_for for pk, state in states.items()}
         self._windows = self._read_windows(task_ids)
-        self._due = defaultdict[int, list[datetime]](list)
-        """The occurrences that are judged now, and among them, those that are `_late`."""
+        self._due: dict[int, datetime] = {}
+        """Each task's last occurrence that is judged now."""
         self._late = defaultdict[int, list[datetime]](list)
         self._pruned: dict[int, PrunedPeriod] = {}
         for ids, start in self._by_age():
@@ -179,8 +182,7 @@ class Check:
         """Store the alerts with how far each task has been judged, so that none is lost or repeated."""
         if not self._due:
             return []
-        late = self._late
-        reports = {task_id: self._report(task_id, times) for task_id, times in late.items()}
+        reports = {task_id: self._report(task_id, times) for task_id, times in self._late.items()}
         with brief_waits():
             rows = DeadlineState.objects.filter(pk__in=self._due)
             judged = dict(rows.select_for_update().values_list("pk", "judged_until"))
@@ -188,12 +190,8 @@ class Check:
                 raise RuntimeError("Another scheduler has just checked it.")
             rows.delete()
             DeadlineState.objects.bulk_create(
-                DeadlineState(
-                    task_id=pk,
-                    judged_until=times[-1],
-                    late_for=times[-1] if times[-1] in late.get(pk, ()) else None,
-                )
-                for pk, times in self._due.items()
+                DeadlineState(task_id=pk, judged_until=at, late_for=self._late_for.get(pk))
+                for pk, at in self._due.items()
             )
             if conf.get().alerts:
                 alerts.store(
@@ -207,7 +205,7 @@ class Check:
     # Which occurrences are late.
 
     def _read_windows(self, task_ids: list[int]) -> dict[int, Window]:
-        tasks = Task.objects.filter(pk__in=task_ids, enabled=True).exclude(deadline="")
+        tasks = _watched().filter(pk__in=task_ids)
         rows = list(tasks.values_list("pk", "deadline", "deadline_since", "timezone"))
         self.resolver.load_prerequisites(row[0] for row in rows)
         windows = {}
@@ -256,9 +254,12 @@ class Check:
                 early = at + (deadline - at) * EARLY
                 self.next_times[task_id] = early if early > self.now else deadline
                 return
-            self._due[task_id].append(at)
+            self._due[task_id] = at
             if not is_met and (own or self._is_owed(task_id, at)):
                 self._late[task_id].append(at)
+                self._late_for[task_id] = at
+            elif any(attempt.state == State.COMPLETED for attempt in own):
+                self._late_for[task_id] = None
 
     def _is_owed(self, task_id: int, at: datetime) -> bool:
         """Whether a time that has no run should have one: the task was there, not paused and not done."""
@@ -317,6 +318,10 @@ class Check:
         if not run:
             return _("%(step)s has no run for %(at)s.")
         return _("Run %(id)d of %%(step)s %(what)s.") % {"id": run.pk, "what": _predicate(run)}
+
+
+def _watched() -> QuerySet[Task]:
+    return Task.objects.filter(enabled=True).exclude(deadline="")
 
 
 def _holds_back(each: Input) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from apprise.plugins import pagerduty
 from apprise.plugins.slack import NotifySlack
+from django.views.debug import ExceptionReporter
 
 from django_sched import api, conf, testing
 from django_sched.checks import check_alert_urls, check_settings
@@ -110,6 +112,28 @@ def test_a_streak_reaches_each_channel_once_and_only_mail_has_the_error(server, 
     assert not Alert.objects.exists()
 
 
+@pytest.mark.parametrize("kind", ["late", "run_failed"])
+def test_a_single_alert_pages_by_itself_and_no_recovery_resolves_it(server, use, kind):
+    use(PAGERDUTY)
+    task = add()
+    note(testing.run(task))
+    deliver()
+    note(add_run(task, "completed"))
+    alerts.store([Alert(task=task, kind=kind, text="Why.", ongoing=None)])
+    deliver()
+
+    failure, recovery, single = server.got("pager")
+    assert (recovery["event_action"], recovery["dedup_key"]) == ("resolve", failure["dedup_key"])
+    assert (single["event_action"], single.get("dedup_key")) == ("trigger", None)
+
+
+def test_djangos_error_reports_hide_the_urls(use):
+    use(SLACK, {"URL": PAGERDUTY, "TAGS": ["a"]})
+    report = ExceptionReporter(None, ValueError, ValueError(), None).get_traceback_text()
+    assert "ALERT_URLS" in report
+    assert SECRET not in report
+
+
 def test_tags_choose_the_tasks(server, use):
     use({"URL": server.hook("some"), "TAGS": ["a", "b"]}, server.hook("all"))
     note(*(testing.run(add(name, tags=list(name))) for name in ("ab", "b", "c")))
@@ -203,6 +227,15 @@ def test_a_url_that_hangs_or_refuses_delays_no_other_and_no_job(server, runsched
     for name in ("hangs", "refuses", "works"):
         assert sorted(each["title"] for each in server.got(name)) == ['Task "first"', 'Task "second"']
     assert SECRET not in scheduler.log
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_real_scheduler_tells_a_url_of_a_missed_deadline(server, runscheduler):
+    runscheduler(ALERT_URLS=[server.hook("hook")])
+    api.run_now(api.add("@manual", basic.hang, name="slow", deadline="1s"))
+    wait_for(lambda: server.got("hook") and not Alert.objects.exists())
+    [late] = server.got("hook")
+    assert re.fullmatch(r'Late: The run for .* Run \d+ of "slow" .*', late["message"])
 
 
 @pytest.mark.parametrize(

@@ -291,4 +291,4 @@ def test_the_retry_of_another_one_off_run_does_not_hide_a_failure(task, subjects
     task.runs.create(scheduled_for=START, key="other", attempt=2)
     note(task.runs.create(scheduled_for=START, key="one", state="failed", reason="error", finished_at=START))
 
-    assert subjects() == ['Task "nightly": failed']
+    assert subjects() == ['Task "nightly": run failed']

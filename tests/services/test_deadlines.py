@@ -13,7 +13,7 @@ from django_sched.services.deadlines import Check, Watch
 from django_sched.services.pruning import prune
 from tests.commands import sched
 from tests.testapp.jobs import basic
-from tests.world import START
+from tests.world import JOB, START
 
 
 @pytest.fixture
@@ -217,3 +217,109 @@ def test_a_bad_deadline_stores_nothing(db):
     with pytest.raises(ValidationError, match="deadline"):
         api.add("@daily", basic.nothing, deadline="06:00")
     assert not Task.objects.exists()
+
+
+@pytest.mark.parametrize("resume", [api.resume, lambda name: api.add("@after", JOB, name=name, enabled=True)])
+def test_a_deadline_that_passed_during_a_pause_does_not_alert_at_its_end(world, report, check, resume):
+    world.instant["extract"] = "error"
+    assert check("3h") == []
+    api.remove("report")
+    world.instant["extract"] = ""
+    assert check("3d5h") == []
+    resume("report")
+    assert check("1m") == []
+
+
+def test_a_deadline_that_comes_after_a_pause_counts(world, report, check):
+    world.instant["extract"] = "error"
+    world.advance("3h")
+    api.remove("report")
+    world.advance("1h")
+    api.resume("report")
+    assert [late.step for late in check("3h")] == ["extract"]
+
+
+@pytest.mark.parametrize(
+    "edit", [{"schedule": "0 1 * * *"}, {"schedule": "@manual"}, {"timezone": "Europe/Berlin"}], ids=str
+)
+@pytest.mark.parametrize("outcome", ["error", ""])
+def test_an_edit_of_the_schedule_neither_hides_nor_invents_a_late_night(world, report, check, edit, outcome):
+    world.instant["extract"] = outcome
+    world.advance("3h")
+    world.add("extract", **{"schedule": "0 2 * * *", **edit})
+    assert [late.step for late in check("4h")] == (["extract"] if outcome else [])
+
+
+def test_an_edit_of_the_deadline_before_it_passes_moves_it(world, report, check):
+    world.instant["extract"] = "error"
+    world.advance("3h")
+    world.add("report", "@after", deadline="by 08:00")
+    assert check("4h") == []
+    assert [late.deadline.hour for late in check("2h")] == [8]
+
+
+@pytest.mark.parametrize("schedule", ["@every 1d", "@daily"])
+def test_a_root_that_stays_paused_is_reported_each_night(world, check, schedule):
+    world.add("report", "@after", after=world.add("root", schedule), deadline="2h")
+    world.instant = {"root": "", "report": ""}
+    assert check("1d3h") == []
+    api.remove("root")
+    for _night in range(3):
+        assert [late.text.endswith('"root" is paused.') for late in check("1d")] == [True]
+
+
+def test_a_join_names_the_input_that_it_lacks(world, check):
+    inputs = [world.add("first", "0 1 * * *"), world.add("last", "0 2 * * *")]
+    world.add("join", "@after", after=inputs, deadline="1h")
+    world.instant = dict.fromkeys(["first", "last", "join"], "")
+    assert check("4h") == []
+    api.remove("last")
+    assert [late.step for late in check("1d")] == ["last"]
+    api.resume("last")
+    world.instant["first"] = "error"
+    assert [late.step for late in check("1d")] == ["first"]
+
+
+def test_a_task_is_not_late_outside_its_own_period(world, report, check):
+    world.add("report", "@after", starts_at="2030-01-03", ends_at="2030-01-04")
+    for _night in range(6):
+        assert check("1d") == []
+
+
+@pytest.mark.parametrize(("delay", "is_late"), [("10m", False), ("5h", True)])
+def test_a_retry_counts_if_it_completes_in_time(world, check, delay, is_late):
+    world.add("task", "0 2 * * *", deadline="30m", retries=1, retry_delay=delay)
+    world.instant["task"] = lambda job: "error" if job.attempt == 1 else ""
+    assert [late.text.endswith("waits to be retried.") for late in check("2h31m")] == [True] * is_late
+
+
+def test_a_fan_out_is_late_while_a_part_runs(world, check):
+    source = world.add("source", "0 2 * * *")
+    world.add("step", "@after", after=api.Wait(source, for_each=True), deadline="1h")
+    world.results["source"], world.instant["source"] = lambda job: [1, 2], ""
+    assert [late.step for late in check("4h")] == ["step"]
+
+
+def test_a_night_with_nothing_to_do_does_not_end_the_lateness(world, report, check):
+    world.instant["report"] = "error"
+    check("7h")
+    world.instant["report"] = "skipped_by_job"
+    assert check("1d") == []
+    assert late_names() == ["report"]
+
+
+def test_deadlines_that_passed_during_a_hold_give_one_alert(world, report, check):
+    api.hold()
+    world.advance("2d7h")
+    api.release()
+    assert [late.task for late in check("1m")] == ["report"]
+
+
+def test_export_and_import_keep_a_deadline_and_alert_for_no_past_night(world, report, check, tmp_path):
+    (path := tmp_path / "tasks.json").write_text(sched("export").out)
+    world.instant["extract"] = "error"
+    world.add("report", "@after", deadline="")
+    world.advance("2d7h")
+    assert sched("import", "json", str(path)).code == 0
+    assert (api.get_task("report").deadline, check()) == ("by 06:00", [])
+    assert len(check("1d")) == 1
