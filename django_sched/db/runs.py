@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
-from django.db.models import F
+from django.db.models import Exists, F, OuterRef, Q
 
 from django_sched import conf
 from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration, instant
@@ -43,7 +43,7 @@ SNOOZE = Update(
     Run,
     ("id", "due_at", "snoozed_for", "snoozes", "output", "error", "lane", "ready_at"),
     "state = 'pending', owner = '', started_at = NULL, sent_at = NULL, waiting_for = 'time'",
-    RUNNING_HERE,
+    f"{RUNNING_HERE} AND NOT t.cancel_requested AND NOT t.superseded",
 )
 FAN_OUT = Update(
     "fan_out", Run, ("id", "used", "parts"), f"waiting_for = 'parts', lane = '', {TAKEN_UP}", PENDING
@@ -452,11 +452,18 @@ class WaitingRows:
         return {row.lane for row in rows}
 
     def correct_delays(self, now: datetime) -> None:
-        """A snooze or retry that ends further off than its length was made by a clock that was ahead."""
-        waiting = Run.objects.filter(state=State.PENDING, lane__gt="", ready_at__gt=now + CLOCK_TOLERANCE)
-        for run_id, at, delay in waiting.exclude(snoozed_for=None).values_list("pk", "due_at", "snoozed_for"):
-            if at and delay and at - delay > now + CLOCK_TOLERANCE:
-                waiting.filter(pk=run_id).update(due_at=now + delay, ready_at=now + delay)
+        """Make the runs due that a clock which was ahead has put off. Reading them corrects their `due_at`.
+
+        A snooze or retry ends further off than its length. Or a run has nothing left to wait for.
+        """
+        ahead = now + CLOCK_TOLERANCE
+        has_input_to_wait_for = Exists(Run.objects.filter(pk=OuterRef("cause_run_id"), finished_at=None))
+        waiting = Run.objects.filter(state=State.PENDING, lane__gt="", ready_at__gt=ahead)
+        wrong = waiting.filter(
+            Q(ready_at__gt=ahead + F("snoozed_for"))
+            | Q(~has_input_to_wait_for, snoozed_for=None, scheduled_for__lte=now)
+        )
+        self.sql.update(RECALL, [(run_id,) for run_id in pks(wrong)], now, skip_locked=True)
 
     def recent_starts(self, now: datetime) -> list[Start]:
         return list(Start.objects.filter(at__gt=now - _longest_window())) if conf.get().rate_limits else []

@@ -62,7 +62,7 @@ class Planner:
         self._set_aside: Container[int] = ()
         # These outlast a restart, because the rows do not hold them.
         self._places = Places(conf.get().group_limits, conf.get().rate_limits)
-        self._is_new = True
+        self._took_over_at: datetime | None = None
         self._waits: dict[int, datetime] = {}
         """Since when runs have waited for their prerequisites."""
         self._catching_up: set[int] = set()
@@ -78,6 +78,8 @@ class Planner:
         """Drop what was read from the rows, for the next tick to read again."""
         self._blind_since = self._blind_since or now
         self._waits |= self.queue.waits()
+        if self._took_over_at == self._now:  # that may be the tick that failed
+            self._took_over_at = None
         self._empty_memory()
 
     def _empty_memory(self) -> None:
@@ -148,7 +150,7 @@ class Planner:
                 self._take_in(tick, rows, new)
             with self._step(tick) as new:
                 self._align(tick, rows.tasks.values(), new)
-        if self._is_new:
+        if not self._took_over_at:
             self._take_over(tick)
         self._judge(tick)  # first, so that a run which gives up now is no overlap for the next
         if self._due.has_due(tick.now):
@@ -222,7 +224,7 @@ class Planner:
         now = tick.now
         if now < self._now - BLINK:  # the clock was set back
             self._now = self._watching_since = self._blind_since = now
-            self._waits, self._places.rates, self._is_new = {}, Rates(conf.get().rate_limits), True
+            self._waits, self._places.rates, self._took_over_at = {}, Rates(conf.get().rate_limits), None
             self._empty_memory()
         self._now = now
         self.drop_stale_tasks(tick)
@@ -245,7 +247,7 @@ class Planner:
 
     def _take_over(self, tick: Tick) -> None:
         """Once the started runs are in memory, take account of what earlier leaders and clocks have left."""
-        self._is_new = False
+        self._took_over_at = tick.now
         for start in self._rows.recent_starts(tick.now):
             self._places.rates.started(start.group, (-start.pk, 0), min(start.at, tick.now) + BLINK / 10)
         self._rows.correct_delays(tick.now)

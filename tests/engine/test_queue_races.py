@@ -1,0 +1,77 @@
+"""The queue when something happens in the middle of a tick, or the clock is wrong for a while."""
+
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+
+from django_sched import api
+from django_sched.engine.runner import Runner
+from tests.world import START
+
+NOW = timedelta(0)
+
+
+@pytest.mark.parametrize("how", ["key", "run"])
+def test_a_run_that_is_cancelled_while_its_snooze_is_being_stored_does_not_come_back(world, how):
+    run = api.run_at(world.add("a"), NOW, key="k")
+    world.settle()
+    api.cancel_pending("a", key="k") if how == "key" else api.cancel(run)
+    # The tick's look at the row came just before that commit.
+    looks = [lambda *_: None]
+    real = Runner._refuse_snoozes
+    with mock.patch.object(Runner, "_refuse_snoozes", lambda *args: (looks.pop() if looks else real)(*args)):
+        world.finish("a", "snoozed")
+
+    assert world.history("a") == ["0 cancelled k"]
+
+
+def put_the_clock_right(world, how):
+    world.set_clock(START + timedelta(seconds=1))
+    if how == "restart":
+        world.replace_scheduler()
+    world.workers = 8
+    world.settle(roll_back=how == "failed tick")
+    world.advance("90s")
+
+
+@pytest.fixture(params=["step", "failed tick", "restart"])
+def how(request):
+    return request.param
+
+
+@pytest.mark.parametrize("reason", ["error", "snoozed"])
+def test_a_delay_that_began_under_a_clock_that_was_ahead_lasts_as_long_as_was_asked(world, how, reason):
+    api.run_at(world.add("a", retries=1, retry_delay="1m"), NOW, key="k")
+    world.settle()
+    world.set_clock(START + timedelta(days=30))
+    world.finish("a", reason)
+    put_the_clock_right(world, how)
+    assert world.names_running() == ["a"]
+
+
+def test_parts_that_were_made_under_a_clock_that_was_ahead_start(world, how):
+    world.add("parts", "@after", for_each=(source := world.add("list")))
+    world.results["list"] = lambda job: [1, 2]
+    api.run_at(source, NOW)
+    world.settle()
+    world.set_clock(START + timedelta(hours=1))
+    world.workers = 0
+    world.finish("list")
+    put_the_clock_right(world, how)
+    assert world.names_running() == ["parts", "parts"]
+
+
+def test_a_follower_whose_input_ended_under_a_clock_that_was_ahead_starts(world, how):
+    world.add("follower", "@after", after=(first := world.add("first")))
+    api.run_at(first, NOW)
+    world.settle()
+    world.finish("first", "snoozed")
+    world.set_clock(START + timedelta(hours=1))
+    world.settle()
+    world.finish("first", "snoozed")
+    world.advance("61s")
+    world.workers = 0
+    world.finish("first")
+    put_the_clock_right(world, how)
+    assert world.names_running() == ["follower"]
