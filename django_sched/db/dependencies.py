@@ -152,7 +152,8 @@ class DependencyResolver:
         for (start, end), task_ids in by_span.items():
             runs = self._read_span({*task_ids, *map(self.graph.head, task_ids)}, start, end, with_manual)
             pasts |= {pk: Past(runs[pk], self.graph.history(pk, runs)) for pk in task_ids}
-        for period in PrunedPeriod.objects.in_bulk([pk for pk in pasts if not pasts[pk].history]).values():
+        found = {pk for pk, (start, end) in spans.items() if start == end and pasts[pk].at(end)}
+        for period in PrunedPeriod.objects.in_bulk(pasts.keys() - found).values():
             pasts[period.pk].pruned_until = period.end
         return pasts
 

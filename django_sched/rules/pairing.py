@@ -42,6 +42,14 @@ class TaskGraph:
         """One-time tasks count only if all are."""
         return [pk for pk in task_ids if pk not in self.tasks or not self.tasks[pk].runs_once] or task_ids
 
+    def last_pacemakers(self, task_id: int) -> set[int]:
+        """Those that will fire at the task's next occurrence, and so make it."""
+        at = (timeline := self.timeline(task_id)) and timeline.next_after(self.now)
+        firing = [
+            pk for pk in self.pacemakers(task_id) if at and (own := self.timeline(pk)) and own.includes(at)
+        ]
+        return {pk for pk in firing if self.tasks[pk].timing.enabled}
+
     def followers_of(self, task_id: int) -> list[TaskRow]:
         """The `@after` tasks for which this one is a pacemaker, but for those that cannot be read."""
         readable = [
@@ -160,7 +168,6 @@ class Past:
         """`runs` come oldest first."""
         self.history = history
         self.pruned_until: datetime | None = None
-        """For a task without fire times, of which nothing else says whether a run is absent."""
         self._runs = {run.scheduled_for: run for run in runs}
         self._times = list(self._runs)
         self._stretches = [run for run in runs if run.covers_until]
@@ -169,6 +176,21 @@ class Past:
         """The last attempt for this time, or the skipped stretch that holds it."""
         holding = (run for run in self._stretches if run.scheduled_for <= at <= (run.covers_until or at))
         return self._runs.get(at) or next(holding, None)
+
+    def may_lack_a_run(self, since: datetime, latest: datetime, until: datetime) -> bool:
+        """Whether pruning may have taken a run from this period unnoticed. `latest` seems to be its last.
+
+        Pruning spares some old runs. Under a schedule that has become rarer, one of them can seem the latest.
+        """
+        if not self.pruned_until:
+            return False
+        if not self.history:
+            return since < self.pruned_until
+        return (
+            latest < min(self.pruned_until, until)
+            and bool(self.at(latest))
+            and not self.history.is_certain(until)
+        )
 
     def usable_by(self, run: RunRow, after: datetime | None, until: datetime | None) -> list[RunSummary]:
         """The last attempts in this period that this run may use, oldest first."""
@@ -229,8 +251,8 @@ def inputs(tasks: TaskGraph, run: RunRow, edge: Edge, past: Past, since: datetim
             failed = [other for other in past.usable_by(run, since, run.scheduled_for) if other.may_fail]
             times = [failed[-1].scheduled_for if failed else latest]
     reaches_back_to = since if since and edge.needs == Needs.ALL else latest
-    if past.pruned_until and reaches_back_to and reaches_back_to < past.pruned_until:
-        return [Input(edge, task, past.pruned_until)]  # a run that it needs may be gone
+    if reaches_back_to and past.may_lack_a_run(reaches_back_to, latest or reaches_back_to, run.scheduled_for):
+        return [Input(edge, task, past.pruned_until)]
     if not times or len(times) > limits.INPUTS:
         return [Input(edge, task, too_many=bool(times), is_empty=not times)]
     return [_input(tasks, run, Input(edge, task, at), past) for at in times]

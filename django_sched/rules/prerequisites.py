@@ -76,7 +76,8 @@ def while_paused(tasks: TaskGraph, paused: Container[int]) -> dict[int, str | No
             for edge in tasks.edges.get(pk, ())
             if edge.prerequisite_id in runs
         ]
-        if any(other in runs and not runs[other] for other in tasks.pacemakers(pk)):
+        stopped = {other for other in tasks.pacemakers(pk) if other in runs and not runs[other]}
+        if stopped and stopped >= tasks.last_pacemakers(pk):
             runs[pk] = None
         elif pk in paused:
             runs[pk] = run._replace(state=State.SKIPPED, reason=Reason.DISABLED) if task.is_after else None

@@ -113,6 +113,7 @@ class History(Timeline):
         self, timeline: Timeline, runs: Iterable[RunSummary], position: ScheduleState | None
     ) -> None:
         self.timeline, self.zone = timeline, timeline.zone
+        self._last_at = position.last_at if position else None
         starts: dict[datetime, datetime | None] = {}
         """Where the interval starts that ends at each time."""
         edges: list[datetime | None] = []
@@ -137,6 +138,17 @@ class History(Timeline):
         if after and planned and planned <= (self._starts[after] or after):
             return planned
         return after or planned
+
+    def is_certain(self, at: datetime) -> bool:
+        """Whether stored runs or the cursor, and not only today's schedule, vouch for `latest(at)`."""
+        before, after = self._around(at)
+        start = self._starts[after] if after else None
+        return (
+            before == at
+            or bool(start and start <= at)
+            or not self._last_at
+            or self._last_at <= (before or at)
+        )
 
     def _around(self, at: datetime) -> tuple[datetime | None, datetime | None]:
         """The last known occurrence at or before this time, and the first after it."""

@@ -228,10 +228,14 @@ def _unneeded(candidates: list[Candidate], now: datetime) -> list[int]:
         *unfinished.filter(task__in=task_ids, scheduled_for__in=times, key__in=keys).values_list(*SHARED),
     }
     # A dependent that has not been paired yet will want the latest occurrence at or before its own.
+    # The one after it stays too, to show that none in between has gone.
     spans = defaultdict[int, list[tuple[datetime, datetime]]](list)
     by_prerequisite = dependents.values_list("task__dependencies__prerequisite")
     for task_id, first, last in by_prerequisite.annotate(Min("scheduled_for"), Max("scheduled_for")):
-        spans[task_id].append((_latest_until(task_id, first), last))
+        later = Run.objects.scheduled().filter(task=task_id, scheduled_for__gt=last)
+        spans[task_id].append(
+            (_latest_until(task_id, first), later.aggregate(at=Min("scheduled_for"))["at"] or last)
+        )
     for task_id, since in _open_periods(task_ids, now):
         spans[task_id].append((_latest_until(task_id, since), now))
     return [

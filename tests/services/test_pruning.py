@@ -67,7 +67,7 @@ def test_what_an_unfinished_run_needs_stays(world):
 
     pruning.prune(LATER)
 
-    assert world.history("a") == ["1 completed", "3 completed", "9 completed"]
+    assert world.history("a") == ["1 completed", "3 completed", "5 completed", "9 completed"]
     assert len(world.runs("b")) == 2
 
 
