@@ -334,7 +334,6 @@ def _store(declared: Declared, stored: Stored) -> None:
         return
     with _changing(declaration) as task:
         if declaration:
-            declaration.defaults = completed(declaration.defaults)  # old code may have run since `migrate`
             for name in declaration.overridden_fields():
                 del values[name]
             if "enabled" not in values and not (task.enabled or task.paused_with or declaration.retired):
@@ -399,9 +398,7 @@ RECORD_TYPES = {"module": str, "defaults": dict, "retired": bool, "paused_by_ret
 
 def export_records() -> dict[int, Record]:
     """By task id, with prerequisites by name."""
-    found: dict[int, Any] = {
-        row.pop("task"): row for row in Declaration.objects.values("task", *RECORD_TYPES)
-    }
+    found = {row.pk: {key: getattr(row, key) for key in RECORD_TYPES} for row in Declaration.objects.all()}
     ids = {edge["task"] for record in found.values() for edge in record["defaults"]["after"]}
     names = Task.objects.values_list("pk", "name")
     name_of = {pk: name for batch in batched(ids) for pk, name in names.filter(pk__in=batch)}

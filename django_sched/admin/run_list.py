@@ -16,7 +16,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched.admin import history
 from django_sched.admin.fields import FormFilter
-from django_sched.api import failures
+from django_sched.api.reprocessing import unhandled_failures
 from django_sched.models import Run, Tag, Task
 from django_sched.models.database import utcnow
 from django_sched.models.fields import InstantField
@@ -58,7 +58,7 @@ class ErrorFilter(admin.SimpleListFilter):
         return [(error, error)] if (error := chosen_error(request)) else []
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
-        return failures.unhandled(queryset, error) if (error := chosen_error(request)) else queryset
+        return unhandled_failures(queryset, error) if (error := chosen_error(request)) else queryset
 
 
 def chosen_error(request: HttpRequest) -> str | None:

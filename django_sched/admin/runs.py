@@ -18,8 +18,8 @@ from django_sched import api, limits
 from django_sched.admin import arguments, charts, explain, history, queue, run_list
 from django_sched.admin.base import ConcurrentEdit, ReadOnlyAdmin, require, selects_unseen_rows
 from django_sched.admin.run_forms import RetryForm, WakeForm
-from django_sched.api import failures
 from django_sched.api.plans import Occurrence
+from django_sched.api.reprocessing import grouped_failures, retry_failures
 from django_sched.api.runs import cancel_runs
 from django_sched.models import Run, Task
 from django_sched.models import database as unreadable
@@ -121,7 +121,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     def failures_view(self, request: HttpRequest) -> HttpResponse:
         require(self.has_view_permission(request))
-        groups, has_more = failures.grouped()
+        groups, has_more = grouped_failures()
         rows = [
             (each, urlencode({"task": each.task.pk, "error": each.error})) for each in groups[: queue.ROWS]
         ]
@@ -141,7 +141,7 @@ class RunAdmin(ReadOnlyAdmin):
         back = self.get_links(request).url(Run, "failures")
         if "shown" in request.POST:
             shown = self.get_confirmed_rows(request).values_list("pk", flat=True)
-            runs = failures.retry_all(shown, by=request.user.get_username())
+            runs = retry_failures(shown, by=request.user.get_username())
             self.log_action(request, runs, _("Retried."))
             self.message_success(
                 request, ngettext("Retried %d run.", "Retried %d runs.", len(runs)) % len(runs)
@@ -149,7 +149,7 @@ class RunAdmin(ReadOnlyAdmin):
             return HttpResponseRedirect(back)
         task = run_list.ExactTaskForm(request.GET)
         found = task.is_valid() and task.found
-        groups = failures.grouped(found.pk, run_list.chosen_error(request))[0] if found else []
+        groups = grouped_failures(found.pk, run_list.chosen_error(request))[0] if found else []
         if not (ids := [pk for group in groups for pk in group.run_ids]):
             self.message_warning(request, _("Those runs have all been retried."))
             return HttpResponseRedirect(back)

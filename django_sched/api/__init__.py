@@ -14,7 +14,6 @@ from django_sched.runtime.context import Skip, Snooze, current_run
 from django_sched.text.results import ResultNotStored
 
 _MODULES = {
-    "django_sched.api.holding": "hold release",
     "django_sched.api.one_offs": "cancel_pending enqueue_many run_at",
     "django_sched.api.reprocessing": "backfill backfill_times plan_retry retry",
     "django_sched.api.runs": "cancel run_many run_now wake",
@@ -23,11 +22,11 @@ _MODULES = {
         "add add_calendar add_many delete list_tasks remove remove_all resume resume_all upcoming"
     ),
     "django_sched.editing.writer": "get_task",
+    "django_sched.services.holds": "hold release",
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from django_sched.api.holding import hold, release
     from django_sched.api.one_offs import cancel_pending, enqueue_many, run_at
     from django_sched.api.reprocessing import backfill, backfill_times, plan_retry, retry
     from django_sched.api.runs import cancel, run_many, run_now, wake
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
         upcoming,
     )
     from django_sched.editing.writer import get_task
+    from django_sched.services.holds import hold, release
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,10 +1,15 @@
-"""Retrying a run by hand, and running a task for past fire times."""
+"""Retrying runs by hand, and running a task for past fire times."""
 
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from datetime import UTC, date, datetime, time, tzinfo
 from itertools import islice
+from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models.functions import Left
 from django.utils.translation import gettext as _
 
 from django_sched import limits
@@ -18,7 +23,7 @@ from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task
 from django_sched.models import Run, Task
 from django_sched.models.command import notify
-from django_sched.models.database import utcnow, writing
+from django_sched.models.database import batched, utcnow, writing
 from django_sched.rules.states import NEVER_RAN, Reason, State, Trigger
 from django_sched.rules.timing import INSTANT
 from django_sched.text.results import Marker, recognised
@@ -190,3 +195,65 @@ def _stored(plan: Plan, due_at: datetime) -> list[Run]:
         "scheduled_for", "pk"
     )
     return [run for run in made if (Occurrence.of(run), run.attempt) in wanted]
+
+
+# The one-off runs that have failed for good, and that nobody has retried. Each is work that was not done.
+
+
+class Failures(NamedTuple):
+    """The runs of one task that failed in one way."""
+
+    task: Task
+    error: str
+    """The class of their exception or, if they had none, their reason."""
+    run_ids: list[int]
+    """Newest first."""
+    latest: datetime
+    example: str
+    """How the newest one's error begins."""
+
+
+def unhandled_failures(runs: QuerySet[Run], error: str | None = None) -> QuerySet[Run]:
+    failed = runs.filter(state=State.FAILED, trigger=Trigger.ONE_OFF, part=None, superseded=False)
+    if error is not None:
+        failed = failed.filter(Q(error_class=error) | Q(error_class="", reason=error))
+    same = {name: OuterRef(name) for name in ("task", "scheduled_for", "key")}
+    later = Run.objects.filter(**same, attempt__gt=OuterRef("attempt"))
+    return failed.exclude(reason=Reason.CANCELLED).filter(~Exists(later))
+
+
+def grouped_failures(task_id: int | None = None, error: str | None = None) -> tuple[list[Failures], bool]:
+    """The newest `limits.FAILURES` of them, largest group first, and whether there are more."""
+    runs = unhandled_failures(
+        Run.objects.all() if task_id is None else Run.objects.filter(task=task_id), error
+    )
+    newest = runs.order_by("-scheduled_for").values_list("pk", "task", "error_class", "reason")
+    rows = list(newest[: limits.FAILURES + 1])
+    groups = defaultdict[tuple[int, str], list[int]](list)
+    for pk, task, error_class, reason in rows[: limits.FAILURES]:
+        groups[task, error_class or reason].append(pk)
+
+    errors = {ids[0]: name for (_task, name), ids in groups.items()}
+    light: Any = Run.objects.select_related("task").only("scheduled_for", "task__name")
+    found = []
+    for batch in batched(list(errors)):
+        for run in light.annotate(start=Left("error", 300)).filter(pk__in=batch):
+            name, example = errors[run.pk], run.start.partition("\n")[0]
+            found.append(Failures(run.task, name, groups[run.task_id, name], run.scheduled_for, example))
+    return sorted(found, key=lambda each: (-len(each.run_ids), each.task.name)), len(rows) > limits.FAILURES
+
+
+def retry_failures(run_ids: Iterable[int], *, by: str) -> list[Run]:
+    """Retry those of these runs that nobody has retried meanwhile, oldest first, and return them."""
+    retried = []
+    for batch in batched(sorted(run_ids)):
+        for run in (
+            unhandled_failures(Run.objects.filter(pk__in=batch))
+            .select_related("task")
+            .only("task__name")
+            .order_by("pk")
+        ):
+            with suppress(ValidationError):  # someone else was quicker
+                retry(run, by=by)
+                retried.append(run)
+    return retried

@@ -24,8 +24,13 @@ from django_sched.executors.pool import Pool, commands_pool
 from django_sched.executors.process_pool import ProcessPool
 from django_sched.executors.shared_pool import SharedPool
 from django_sched.remote.publisher import Publishers
-from django_sched.services import copies
-from django_sched.services.group import Services
+from django_sched.services import base as services
+from django_sched.services import holds
+from django_sched.services.alerts import AlertService
+from django_sched.services.code_versions import VersionCoordinator
+from django_sched.services.deadlines import DeadlineService
+from django_sched.services.pruning import Pruner
+from django_sched.services.reporting import Reporter
 
 logger = logging.getLogger("django_sched")
 
@@ -91,17 +96,22 @@ class _Process:
         self.name, self.workers, self.control = process_name(), workers, control
         self.pools = local_pools(workers, control.waker.wake)
         # A dump may be restored under a running scheduler.
-        self.loop = Loop(Store(self.name), self.pools, control, before_planning=copies.hold_if_copy)
-        self.services = Services(self.name, control.permit)
+        self.loop = Loop(Store(self.name), self.pools, control, before_planning=holds.hold_if_copy)
+        self.reporter, self.alerts, self.pruner = Reporter(), AlertService(), Pruner()
+        self.deadlines = DeadlineService(on_late=self.alerts.check_all)
+        self.versions = VersionCoordinator(self.name, control.permit)
+        self.services = (self.alerts, self.deadlines, self.pruner, self.versions)
         self.publishers = Publishers(control.waker.wake)
         self._ready_file, self._is_ready = ready_file, False
-        self._role = ""
+        self._role, self._status = "", (False, False)
         self._unstored_since = math.inf
 
     def run(self) -> None:
         with closing(Watchdog()) as watchdog:
             try:
-                self.services.start()
+                self.reporter.start()
+                for service in self.services:
+                    service.start()
                 self.publishers.start()
                 for pool in self.pools.values():
                     pool.start()
@@ -109,7 +119,7 @@ class _Process:
                     if tick := self.loop.step(watchdog):
                         self._committed(tick)
                     elif self.loop.owner.trouble:
-                        self.services.database_failed()
+                        self.versions.check_for_copy()  # another database may answer in its place
                     self.loop.refuse(self.publishers.take_refused())
                     self._show_ready(self._could_run_jobs())
             finally:
@@ -132,13 +142,26 @@ class _Process:
                 logger.info(
                     "Scheduler %s is ready: %s, with up to %d workers.", self.name, role, self.workers
                 )
-        self.services.committed(tick, leading=leading, held=held)
-        if tick.saw_peer:
-            self.services.peer_seen()
+        self._tell_services(tick, leading=leading, held=held)
+
+    def _tell_services(self, tick: Tick, *, leading: bool, held: bool) -> None:
+        """None of these calls waits. Only a leader knows whether scheduling is `held`."""
+        self.reporter.report(tick.events)
+        self.alerts.notice(tick.events)
+        self.deadlines.notice(tick.edited_tasks)
+        if (leading, held) != self._status:
+            self._status, self.pruner.leading = (leading, held), leading and not held
+            self.deadlines.lead(leading and not held)
+            if leading:  # take up what the last leader left, or what has waited for the release
+                self.alerts.check_all()
+                self.pruner.wake()
+                self.versions.wake()
+        if tick.saw_peer:  # a scheduler that is alone does not poll for newer code
+            self.versions.wake()
 
     def _could_run_jobs(self) -> bool:
         """Whether it has reached the database, loaded its jobs and can start workers, and is not stopping."""
-        has_started = self.control.may_lead is not None and self.services.is_sound
+        has_started = self.control.may_lead is not None and self.versions.is_sound
         return has_started and not (self.control.stopping or self.loop.runner.problem)
 
     def _show_ready(self, is_ready: bool) -> None:
@@ -177,7 +200,8 @@ class _Process:
         self.loop.owner.session.close()
         connections.close_all()
         logger.info("Scheduler %s has stopped.", self.name)
-        self.services.stop()
+        services.stop(*self.services)
+        self.reporter.stop()
 
 
 def local_pools(workers: int, notify: Callable[[], object]) -> dict[str, Pool]:

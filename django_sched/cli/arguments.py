@@ -3,10 +3,10 @@
 import getpass
 import heapq
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
-from difflib import SequenceMatcher, get_close_matches
+from difflib import get_close_matches
 
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
@@ -89,21 +89,10 @@ def _in_group(typed: str) -> TaskQuerySet:
 def _suggestion(typed: str, names: Iterable[str]) -> str:
     typed = typed.lower()[:200]
     by_lower = {name.lower(): name for name in names}
-    near = get_close_matches(typed, _shortlist(typed, by_lower)) or heapq.nsmallest(
+    near = get_close_matches(typed, by_lower) or heapq.nsmallest(
         3, (name for name in by_lower if typed in name), key=len
     )
     return " " + _("Did you mean %s?") % ", ".join(quoted(by_lower[name]) for name in near) if near else ""
-
-
-def _shortlist(typed: str, names: Collection[str]) -> list[str]:
-    """The names most like the typed one, by a quick measure: the exact one is too slow for them all."""
-    matcher = SequenceMatcher(b=typed)
-
-    def likeness(name: str) -> float:
-        matcher.set_seq1(name)
-        return matcher.quick_ratio()
-
-    return heapq.nlargest(1_000, names, key=likeness)
 
 
 def find_run(typed: str) -> Run:

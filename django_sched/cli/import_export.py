@@ -14,7 +14,7 @@ from django_sched import limits
 from django_sched.cli.arguments import Subcommands, add_filters, filtered, find_task
 from django_sched.cli.console import Console, Exit
 from django_sched.transfer import celery_beat, crontab, django_q, document, foreign, storing
-from django_sched.transfer.entries import Entry, Item, Outcome
+from django_sched.transfer.storing import Entry, Item, Outcome
 
 TABLES = {"celery-beat": celery_beat.read, "django-q": django_q.read}
 FOREIGN = ("crontab", *TABLES)

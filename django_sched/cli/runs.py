@@ -20,10 +20,9 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_sched import api, conf, limits
-from django_sched.api import failures
 from django_sched.api.one_offs import checked_key
 from django_sched.api.plans import Plan
-from django_sched.api.reprocessing import run_to_retry
+from django_sched.api.reprocessing import grouped_failures, retry_failures, run_to_retry
 from django_sched.cli.arguments import Subcommands, count, find_run, find_task, user
 from django_sched.cli.console import Console, Exit, clock
 from django_sched.cli.operations import no_scheduler, scheduler_is_alive, warn_if_held, warn_if_unattended
@@ -176,10 +175,6 @@ def _details(run: Run) -> dict[str, Any]:
         return row | {"result_not_stored": error.marker.text}
 
 
-def _answer(console: Console, run: Run) -> None:
-    console.answer(_details(run))
-
-
 def list_runs(console: Console, options: Namespace) -> None:
     runs = _listed(options)
     if options.task is not None:
@@ -251,7 +246,7 @@ def run_at(console: Console, options: Namespace) -> None:
     args = _json(options.own_args, """--args '["eu", 10]'""")
     given = {"key": options.key, "priority": options.priority, "replace": not options.no_replace}
     run = api.run_at(task, options.when, args=args, kwargs=kwargs, **given, by=user())
-    _answer(console, run)
+    console.answer(_details(run))
     values = {"id": run.pk, "task": task, "at": clock(run.scheduled_for)}
     console.say(_("Queued run %(id)d of %(task)s for %(at)s.") % values)
     if not task.enabled:
@@ -283,11 +278,11 @@ def retry(console: Console, options: Namespace) -> None:
 
 
 def list_failures(console: Console, options: Namespace) -> None:
-    groups, has_more = failures.grouped(
+    groups, has_more = grouped_failures(
         None if options.task is None else find_task(options.task).pk, options.error
     )
     if options.retry:
-        size = len(failures.retry_all([pk for group in groups for pk in group.run_ids], by=user()))
+        size = len(retry_failures([pk for group in groups for pk in group.run_ids], by=user()))
         console.answer({"retried": size})
         console.say(ngettext("Retried %d run.", "Retried %d runs.", size) % size)
         warn_if_unattended(console)
@@ -318,13 +313,13 @@ def _start(console: Console, options: Namespace, make_run: Callable[[], Run]) ->
         run = make_run()
         queued = _("Queued run %(id)d of %(task)s.") % {"id": run.pk, "task": api.get_task(run.task_id)}
     if not waits:
-        _answer(console, run)
+        console.answer(_details(run))
         console.say(queued)
         warn_if_unattended(console)
         return
     console.remark(queued)
     run, gave_up = _follow(console, run, timeout)
-    _answer(console, run)
+    console.answer(_details(run))
     if gave_up:
         state = _("Run %(id)d is still %(state)s.") % {"id": run.pk, "state": run.state}
         raise CommandError(f"{gave_up} {state}", returncode=Exit.GAVE_UP)
@@ -335,7 +330,7 @@ def _start(console: Console, options: Namespace, make_run: Callable[[], Run]) ->
 
 def cancel(console: Console, options: Namespace) -> None:
     run = api.cancel(find_run(options.run), by=user())
-    _answer(console, run)
+    console.answer(_details(run))
     if not run.cancel_requested:
         message = _("Run %(id)d had already ended: %(state)s.") % {"id": run.pk, "state": run.state}
         raise CommandError(message, returncode=Exit.FAILED)
@@ -352,11 +347,7 @@ def cancel_pending(console: Console, options: Namespace) -> None:
 
 def wake(console: Console, options: Namespace) -> None:
     run = find_run(options.run)
-    try:
-        value = None if options.value is None else json.loads(options.value)
-    except (ValueError, RecursionError) as error:
-        text = _("""%(typed)s is not JSON: %(error)s. Write text as --value '"yes"'.""")
-        raise ValidationError(text % {"typed": quoted(options.value), "error": error}) from None
+    value = _json(options.value, """text as --value '"yes"'""")
     console.answer({"woken": (woken := api.wake(run, value, by=user()))})
     if not woken:
         raise CommandError(_("Run %d has ended, or has been woken already.") % run.pk, returncode=Exit.FAILED)

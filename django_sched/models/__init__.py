@@ -8,9 +8,7 @@ from django_sched.models.declaration import Declaration
 from django_sched.models.dependency import Dependency
 from django_sched.models.locks import Lease
 from django_sched.models.node import CodeVersion, Fingerprint, Hold, Node, Start
-from django_sched.models.pruned import PrunedPeriod
-from django_sched.models.run import Run
-from django_sched.models.run_key import RunKey
+from django_sched.models.run import PrunedPeriod, Run, RunKey
 from django_sched.models.tags import Tag
 from django_sched.models.task import Task
 

@@ -3,12 +3,12 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_sched.models.database import PrimaryQuerySet, Readable
+from django_sched.models.database import Internal, Readable
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
 
 
-class Alert(models.Model):
+class Alert(Internal):
     """One streak of trouble of one task, for one channel, from its start until its end has been sent."""
 
     MAIL = ""
@@ -41,17 +41,10 @@ class Alert(models.Model):
     details = ""
     """Of a new alert: what only mail may add to its text, such as a traceback."""
 
-    objects = PrimaryQuerySet["Alert"].as_manager()
-
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
+    class Meta(Internal.Meta):
         constraints = [
             models.UniqueConstraint(fields=["task", "kind", "channel", "ongoing"], name="sched_alert_once")
         ]
-
-    def __str__(self) -> str:
-        return f"{self.task_id}: {self.kind}"
 
     @property
     def is_streak(self) -> bool:
@@ -59,23 +52,15 @@ class Alert(models.Model):
         return self.kind in self.STREAKS
 
 
-class AlertCandidate(models.Model):
+class AlertCandidate(Internal):
     """A run that failed or was skipped for an overlap, until the alert service has looked at it."""
 
     # Not foreign keys, so that deleting a task or its runs locks nothing here.
     run_id = models.BigIntegerField(primary_key=True)
     task_id = models.BigIntegerField(db_index=True)
 
-    objects = PrimaryQuerySet["AlertCandidate"].as_manager()
 
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"run {self.run_id}"
-
-
-class DeadlineState(models.Model):
+class DeadlineState(Internal):
     """How far a task's occurrences have been held against its deadline."""
 
     task = models.OneToOneField(
@@ -85,17 +70,8 @@ class DeadlineState(models.Model):
     # The latest occurrence that was late, until a later one completes in time.
     late_for = InstantField(null=True)
 
-    objects = PrimaryQuerySet["DeadlineState"].as_manager()
 
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.task_id}: {self.judged_until}"
-
-
-class SetAside(Readable):
+class SetAside(Internal, Readable):
     """A task whose rows the scheduler cannot read or write. It is tried again, apart from the others."""
 
     # Deleting the task must not lock this row, because that lock may be the very cause.
@@ -104,12 +80,3 @@ class SetAside(Readable):
     )
     cause = models.TextField(_("cause"))
     since = InstantField(_("set aside since"))
-
-    objects = PrimaryQuerySet["SetAside"].as_manager()
-
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.task_id}: {self.cause}"

@@ -9,7 +9,7 @@ from django.db import connections, models
 from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 
-from django_sched.models.database import PrimaryQuerySet, alias, utcnow
+from django_sched.models.database import Internal, alias, utcnow
 from django_sched.models.dependency import Dependency
 from django_sched.models.fields import InstantField
 from django_sched.models.task import Task
@@ -25,7 +25,7 @@ So the leader looks again after that moment, and that far back.
 _announced: dict[str, tuple[float, datetime]] = {}
 
 
-class Command(models.Model):
+class Command(Internal):
     """Tells the loop to read a task, or one run of it, again: to add it, change it or remove it.
 
     It does not say which. The rows do, so commands can arrive in any order.
@@ -33,14 +33,6 @@ class Command(models.Model):
 
     task_id = models.BigIntegerField(null=True)
     run_id = models.BigIntegerField(null=True)
-
-    objects = PrimaryQuerySet["Command"].as_manager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"run {self.run_id}" if self.run_id else f"task {self.task_id}"
 
 
 def notify(*, tasks: Iterable[int] = (), runs: Iterable[int] = (), using: str | None = None) -> None:
@@ -82,7 +74,7 @@ def _dependency_changed(instance: Dependency, using: str, **kwargs: Any) -> None
     notify(tasks=[instance.task_id], using=using)
 
 
-class Submission(models.Model):
+class Submission(Internal):
     """A POST that the admin has carried out, kept so that a repeat of it does nothing."""
 
     key = models.CharField(max_length=64, primary_key=True)
@@ -90,12 +82,5 @@ class Submission(models.Model):
     location = models.TextField()  # where the first one led
     at = InstantField(default=utcnow)
 
-    objects = PrimaryQuerySet["Submission"].as_manager()
-
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
+    class Meta(Internal.Meta):
         indexes = [models.Index(fields=["user", "at"], name="sched_submission_age")]
-
-    def __str__(self) -> str:
-        return self.key

@@ -12,7 +12,7 @@ from django_sched import limits
 from django_sched.models import dependency
 from django_sched.models.database import (
     UNREADABLE,
-    PrimaryQuerySet,
+    Internal,
     batched,
     read,
     read_columns,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from django_sched.models.task import Task
 
 
-class Cursor(models.Model):
+class Cursor(Internal):
     """A task's `ScheduleState`. Its copy of the timing shows up edits that sent no signal."""
 
     # No constraint here or on runs: the engine's inserts must not wait for an editor's lock on a task.
@@ -47,15 +47,6 @@ class Cursor(models.Model):
     last_at = InstantField(null=True)
     done = models.BooleanField(default=False)
     problem = models.TextField(blank=True)
-
-    objects = PrimaryQuerySet["Cursor"].as_manager()
-
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.task_id}: {self.next_at}"
 
 
 CURSOR_COLUMNS = [f"cursor__{name}" for name in (*ScheduleSpec._fields, *ScheduleState._fields[1:])]

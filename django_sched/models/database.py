@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.apps import apps
 from django.db import DataError, connections, models, router, transaction
@@ -45,6 +45,17 @@ class PrimaryQuerySet(models.QuerySet[M]):
     def db(self) -> str:
         internals: Any = self
         return str(internals._db or router.db_for_write(self.model, **internals._hints))
+
+
+class Internal(models.Model):
+    """A table that only django_sched itself uses."""
+
+    objects: ClassVar[PrimaryQuerySet[Self]] = PrimaryQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        default_permissions = ()
 
 
 @contextmanager

@@ -2,15 +2,10 @@
 
 from collections.abc import Container, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
-from django.apps import AppConfig
-from django.apps import apps as installed_apps
-from django.apps.registry import Apps
 from django.core.exceptions import ValidationError
-from django.db import models, router
-from django.db.models.signals import post_migrate
-from django.dispatch import receiver
+from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_sched.models.database import PrimaryQuerySet, read
@@ -76,12 +71,20 @@ class Declaration(models.Model):
     def __str__(self) -> str:
         return str(self.defaults["name"])
 
+    @classmethod
+    def from_db(cls, *args: Any, **kwargs: Any) -> Self:
+        """Complete what an earlier release has stored, so that a new field needs no migration of its own."""
+        declaration = super().from_db(*args, **kwargs)
+        if "defaults" in vars(declaration):
+            declaration.defaults = completed(declaration.defaults)
+        return declaration
+
     def overridden_fields(self, existing: Container[int] | None = None) -> list[str]:
         """The task's fields that differ from the code's, and "after" if its prerequisites do."""
         values, declared = values_of(self.task), self.defaults
         if self.retired:
             del values["enabled"]
-        names = [name for name, value in values.items() if name in declared and value != declared[name]]
+        names = [name for name, value in values.items() if value != declared[name]]
         edges = edge_values(stored := read(self.task.dependencies.all()))
         # An edge that went with its deleted prerequisite was not overridden.
         differ = edges != declared["after"] and edges != self.possible_edges(existing)
@@ -96,17 +99,3 @@ class Declaration(models.Model):
             tasks = Task.objects.filter(pk__in=[edge["task"] for edge in edges])
             existing = set(tasks.values_list("pk", flat=True))
         return [edge for edge in edges if edge["task"] in existing]
-
-
-@receiver(post_migrate)
-def _complete_declarations(sender: AppConfig, using: str, apps: Apps = installed_apps, **kwargs: Any) -> None:
-    """Update stored declarations after each `migrate`, so that a new field needs no step of its own."""
-    if sender.label != "django_sched" or not router.allow_migrate_model(using, Declaration):
-        return
-    try:
-        declarations = apps.get_model("django_sched", "Declaration")._base_manager.using(using)
-    except LookupError:  # the app has no tables
-        return
-    for pk, defaults in list(declarations.values_list("pk", "defaults")):
-        if (whole := completed(defaults)) != defaults:
-            declarations.filter(pk=pk).update(defaults=whole)

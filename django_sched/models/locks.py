@@ -8,13 +8,13 @@ from django.core.exceptions import EmptyResultSet
 from django.db import connections, models
 from django.db.models import QuerySet
 
-from django_sched.models.database import PrimaryQuerySet, alias, upsert, writing
+from django_sched.models.database import Internal, alias, upsert, writing
 from django_sched.vendors import vendor_of
 
 Rows = TypeVar("Rows", bound=QuerySet[Any, Any])
 
 
-class Lease(models.Model):
+class Lease(Internal):
     """The row that the leading scheduler holds, and a row for each lock that `acquire` takes."""
 
     SCHEDULER = "scheduler"
@@ -25,14 +25,6 @@ class Lease(models.Model):
     expires = models.FloatField(default=0)  # in DatabaseTime
     # How many transactions its holder has committed. A database that has fewer has forgotten some.
     commits = models.BigIntegerField(default=0, db_default=0)
-
-    objects = PrimaryQuerySet["Lease"].as_manager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.name
 
 
 def acquire(name: str, using: str | None = None) -> None:

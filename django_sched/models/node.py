@@ -9,12 +9,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_sched import conf
 from django_sched.models import locks
-from django_sched.models.database import DatabaseTime, PrimaryQuerySet
+from django_sched.models.database import DatabaseTime, Internal, PrimaryQuerySet
 from django_sched.models.fields import InstantField, NameField
 from django_sched.models.locks import Lease
 
 
-class CodeVersion(models.Model):
+class CodeVersion(Internal):
     """One version of all the declarations. The ids tell in which order the versions first appeared."""
 
     digest = models.CharField(max_length=64, unique=True)
@@ -23,15 +23,8 @@ class CodeVersion(models.Model):
     # The tasks were last brought into line with this one.
     stored = models.BooleanField(default=False)
 
-    objects = PrimaryQuerySet["CodeVersion"].as_manager()
-
-    class Meta:
+    class Meta(Internal.Meta):
         db_table = "django_sched_release"
-        base_manager_name = "objects"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.digest
 
 
 class NodeQuerySet(PrimaryQuerySet["Node"]):
@@ -85,7 +78,7 @@ class Node(models.Model):
         return self.id
 
 
-class Fingerprint(models.Model):
+class Fingerprint(Internal):
     """Salted hashes of a scheduler's SECRET_KEY and of its database's identity. A dump takes them along."""
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
@@ -94,14 +87,6 @@ class Fingerprint(models.Model):
     key_hash = models.CharField(max_length=64)
     database_hash = models.CharField(max_length=64)
     seen = models.FloatField()  # in DatabaseTime
-
-    objects = PrimaryQuerySet["Fingerprint"].as_manager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return str(self.id)
 
 
 class Hold(models.Model):
@@ -150,16 +135,8 @@ class Hold(models.Model):
         return {"by": self.by, "cause": self.cause, "since": self.since.isoformat(), "is_copy": self.is_copy}
 
 
-class Start(models.Model):
+class Start(Internal):
     """A job was started in a group that has a rate limit. The next leader counts it too."""
 
     group = NameField(max_length=100)
     at = InstantField()
-
-    objects = PrimaryQuerySet["Start"].as_manager()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.group

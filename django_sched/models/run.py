@@ -1,3 +1,4 @@
+from datetime import datetime
 from typing import Any, Self
 
 from django.db import models
@@ -5,12 +6,12 @@ from django.db.models.functions import Coalesce, Concat, RowNumber
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits
-from django_sched.models.database import PrimaryQuerySet, utcnow
+from django_sched.models.database import Internal, PrimaryQuerySet, utcnow
 from django_sched.models.fields import InstantField, NameField, SparseIndex
 from django_sched.models.task import Task
 from django_sched.rules.rows import lane_name
 from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
-from django_sched.rules.timing import CLOCK_TOLERANCE
+from django_sched.rules.timing import CLOCK_TOLERANCE, INSTANT
 from django_sched.text.results import Marker, ResultNotStored, recognised
 
 
@@ -280,3 +281,42 @@ class Run(models.Model):
     def step_key(self) -> str:
         """For a part, the key of its step. A part's key is that, followed by its number in brackets."""
         return self.key if self.part is None else self.key.rpartition("[")[0]
+
+
+class RunKey(Internal):
+    """Only a row to lock, so that those who use one task's key take turns. It can be pruned at any time."""
+
+    task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
+    key = NameField(max_length=limits.KEY_LENGTH)
+    used_at = InstantField()
+
+    class Meta(Internal.Meta):
+        constraints = [models.UniqueConstraint(fields=["task", "key"], name="sched_run_key_unique")]
+
+
+class PrunedPeriod(Internal):
+    """The time for which a task's history has been pruned. A time in it that has no run may have had one."""
+
+    task = models.OneToOneField(Task, models.CASCADE, primary_key=True, related_name="+", db_constraint=False)
+    start = InstantField()
+    end = InstantField()
+
+    @classmethod
+    def extend(cls, runs: RunQuerySet) -> None:
+        """Take in the intervals of these runs. Call it in the transaction that deletes them."""
+        occurrences = runs.occurrences().values_list("task")
+        bounds = models.Min("interval_start"), models.Min("scheduled_for"), models.Max("scheduled_for")
+        periods = [
+            cls(task_id, min(start or first, first - INSTANT), last)
+            for task_id, start, first, last in occurrences.annotate(*bounds)
+        ]
+        stored = cls.objects.select_for_update().in_bulk([period.pk for period in periods])
+        for period in periods:
+            old = stored.get(period.pk, period)
+            period.start, period.end = min(period.start, old.start), max(period.end, old.end)
+        cls.objects.filter(pk__in=list(stored)).delete()
+        PrunedPeriod.objects.bulk_create(periods)
+
+    def overlaps(self, start: datetime | None, end: datetime) -> bool:
+        """Whether it shares any time with an occurrence's interval."""
+        return bool(self.start < end and (start or end - INSTANT) < self.end)

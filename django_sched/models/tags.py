@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_sched import limits
-from django_sched.models.database import PrimaryQuerySet, batched, read_columns, task_model
+from django_sched.models.database import Internal, batched, read_columns, task_model
 from django_sched.models.fields import NameField
 from django_sched.text.user_input import quoted, trim
 
@@ -59,21 +59,12 @@ class TagsField(models.JSONField):
         return models.Field.formfield(self, *args, **options)
 
 
-class Tag(models.Model):
+class Tag(Internal):
     """One tag of one task. Only `index_tags` writes these rows."""
 
     pk = models.CompositePrimaryKey("name", "task")
     name = NameField(gettext_lazy("name"), max_length=limits.TAG_LENGTH)
     task = models.ForeignKey("django_sched.Task", models.CASCADE, related_name="tag_rows")
-
-    objects = PrimaryQuerySet["Tag"].as_manager()
-
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.name
 
 
 def index_tags(task_ids: Iterable[int], using: str) -> None:

@@ -1,6 +1,5 @@
 """Works out from the rows where each task's streak of trouble starts and ends, for the outbox to send."""
 
-import logging
 import threading
 import time
 from collections import defaultdict
@@ -20,12 +19,10 @@ from django_sched.models.database import batched, utcnow
 from django_sched.models.locks import brief_waits
 from django_sched.models.run import RunQuerySet
 from django_sched.rules.states import Reason, State
-from django_sched.services import copies, outbox
-from django_sched.services.base import Service, isolating, stop
+from django_sched.services import holds, outbox
+from django_sched.services.base import Service, isolating, stop, warn_once
 from django_sched.services.channels import channels
 from django_sched.text.user_input import quoted
-
-logger = logging.getLogger("django_sched")
 
 SKIPS = 3
 """How many occurrences one run must hold up to count as stuck."""
@@ -55,7 +52,6 @@ class AlertService(Service):
         self._succeeded: set[int] = set()
         self._has_work = False
         self._failing_tasks: set[int] = set()
-        self._logged_tasks: set[int] = set()
         self._next_poll = 0.0
         self.senders = [outbox.Sender(channel) for channel in channels()]
         self._has_dropped_old = False
@@ -83,7 +79,7 @@ class AlertService(Service):
         last = self.stopping.is_set()
         if not conf.get().alerts or (last and not self._has_work):
             return None
-        copies.hold_if_copy()
+        holds.hold_if_copy()
         if Hold.objects.exists():
             return POLL
         if not self._has_dropped_old:  # those of URLs that have been taken out of the settings
@@ -106,11 +102,10 @@ class AlertService(Service):
         except Exception:
             self._next_poll, self._has_work = 0.0, True
             raise
-        # Not at the first failure, which may only be a lock that another scheduler held for a moment.
-        for task_id in errors.keys() & self._failing_tasks - self._logged_tasks:
+        for task_id in errors.keys() & self._failing_tasks:  # the first failure may be only a moment's lock
             text = "The alerts of task %d cannot be stored, and will be tried again: %s"
-            logger.warning(text, task_id, str(errors[task_id]).strip())
-        self._logged_tasks, self._failing_tasks = errors.keys() & self._failing_tasks, set(errors)
+            warn_once(text, task_id, str(errors[task_id]))
+        self._failing_tasks = set(errors)
 
     def _until_next_poll(self) -> float:
         seconds = self._next_poll - time.monotonic()

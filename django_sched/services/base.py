@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from django.db import Error as DatabaseError
 from django.db import connections, reset_queries
@@ -115,6 +115,12 @@ def stop(*services: Service) -> None:
 def _disconnect() -> None:
     with suppress(DatabaseError):
         connections.close_all()
+
+
+@lru_cache(maxsize=10_000)
+def warn_once(text: str, row_id: int, error: str) -> None:
+    """For a row that `isolating` has found at fault. It is tried again every few seconds."""
+    logger.warning(text, row_id, error.strip())
 
 
 def isolating(work: Callable[[list[int]], object], ids: list[int]) -> dict[int, Exception]:

@@ -18,7 +18,7 @@ from django_sched.declarations import Found, Locked, find, store
 from django_sched.models import CodeVersion, Node, locks
 from django_sched.models.database import writing
 from django_sched.services.base import Service
-from django_sched.services.copies import CHECK_EVERY, HoldWatcher
+from django_sched.services.holds import CHECK_EVERY, HoldWatcher
 
 logger = logging.getLogger("django_sched")
 

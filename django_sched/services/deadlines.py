@@ -28,7 +28,7 @@ from django_sched.rules.rows import RunRow
 from django_sched.rules.states import CAUSED_BY_PREREQUISITE, UNFINISHED, OnFailure, Reason, State
 from django_sched.rules.timing import INSTANT, is_ahead
 from django_sched.services import alerts
-from django_sched.services.base import Service, isolating
+from django_sched.services.base import Service, isolating, warn_once
 
 logger = logging.getLogger("django_sched")
 
@@ -102,7 +102,6 @@ class Watch:
         self.next_times = IndexedHeap[int, datetime]()
         self.has_looked = False
         self._texts: dict[int, str] = {}
-        self._logged: set[int] = set()
         self._now = utcnow()
 
     def look_for_deadlines(self) -> None:
@@ -140,11 +139,8 @@ class Watch:
                 self.next_times.put(task_id, at)
 
         for task_id, error in isolating(check, task_ids).items():
-            if task_id not in self._logged:
-                self._logged.add(task_id)
-                logger.warning(
-                    "The deadline of task %d cannot be checked, and will be tried again: %s", task_id, error
-                )
+            text = "The deadline of task %d cannot be checked, and will be tried again: %s"
+            warn_once(text, task_id, str(error))
         for late in found:
             logger.error("Task %r is late. %s", late.task, late.text, extra={"task_name": late.task})
         return found

@@ -5,7 +5,6 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future, wait
-from functools import lru_cache
 
 from django.db import connections
 from django.db.models import Exists, Max, Q, QuerySet
@@ -14,7 +13,7 @@ from django_sched import tracing
 from django_sched.models import Alert, Hold
 from django_sched.models.database import DatabaseTime, batched
 from django_sched.models.locks import brief_waits
-from django_sched.services.base import Service, isolating
+from django_sched.services.base import Service, isolating, warn_once
 from django_sched.services.channels import Channel
 
 logger = logging.getLogger("django_sched")
@@ -111,12 +110,7 @@ def _write(alerts: QuerySet[Alert], ids: list[int], **values: object) -> None:
 
     for batch in batched(ids):
         for pk, error in isolating(write, batch).items():
-            _warn_once(pk, str(error).strip())
-
-
-@lru_cache(maxsize=10_000)
-def _warn_once(alert_id: int, error: str) -> None:
-    logger.warning("Alert %d cannot be written, and will be tried again: %s", alert_id, error)
+            warn_once("Alert %d cannot be written, and will be tried again: %s", pk, str(error))
 
 
 def send(channel: Channel, alerts: list[Alert]) -> BaseException | None:

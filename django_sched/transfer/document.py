@@ -25,8 +25,7 @@ from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, localized
 from django_sched.text.durations import format_duration
 from django_sched.text.user_input import as_text, quoted, tidy
-from django_sched.transfer.entries import Entry, Progress, Waits
-from django_sched.transfer.storing import stored_waits
+from django_sched.transfer.storing import Entry, Progress, Waits, stored_waits
 
 FORMAT = "django_sched"
 VERSION = 3

@@ -23,7 +23,7 @@ from django_sched.rules.states import Overlap
 from django_sched.schedules.cron import WEEKDAY, Field, ranges
 from django_sched.text.durations import format_duration
 from django_sched.text.user_input import quoted
-from django_sched.transfer.entries import Entry, Item, Outcome
+from django_sched.transfer.storing import Entry, Item, Outcome
 
 NAME_LENGTH = Task._meta.get_field("name").max_length or 0
 # A repeated import leaves these as the project has edited them.

@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, TextChoices
 from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from django_sched import api, declarations
 from django_sched.editing.scheduled import Wait
@@ -16,7 +18,39 @@ from django_sched.models import Calendar, Dependency, Task
 from django_sched.models.calendar import FIELDS as CALENDAR_FIELDS
 from django_sched.models.database import alias, batched, read, writing
 from django_sched.models.dependency import EDGE_FIELDS
-from django_sched.transfer.entries import Entry, Item, Outcome, Progress, Waits
+
+Progress = Callable[[Collection[Any]], Iterable[Any]]
+
+Waits = dict[str, Wait]
+"""By the prerequisite's name."""
+
+
+@dataclass
+class Entry:
+    task: Task
+    """Checked, and not saved."""
+    fields: Collection[str]
+    """The fields to compare and overwrite, if the task exists."""
+    waits: Waits | None = None
+    """None if the source has no prerequisites to give, so that stored ones are kept."""
+    notes: list[str] = field(default_factory=list)
+    foreign: bool = False
+    declared: dict[str, Any] | None = None
+
+
+class Outcome(TextChoices):
+    CREATED = "created", gettext_lazy("created")
+    UPDATED = "updated", gettext_lazy("updated")
+    UNCHANGED = "unchanged", gettext_lazy("unchanged")
+    KEPT = "kept", gettext_lazy("kept")
+    LEFT_OUT = "left_out", gettext_lazy("left out")
+
+
+class Item(NamedTuple):
+    outcome: Outcome
+    name: str
+    schedule: str
+    notes: list[str]
 
 
 def stored_waits() -> defaultdict[int, Waits]:

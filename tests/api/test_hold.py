@@ -8,7 +8,7 @@ from django.db import connections
 
 from django_sched import api
 from django_sched.models import Fingerprint, Hold
-from django_sched.services import copies
+from django_sched.services import holds
 from tests.commands import sched
 from tests.testapp.jobs import basic
 
@@ -71,9 +71,9 @@ def is_held(db, settings, monkeypatch):
 
     def is_held(key, database, *fallbacks):
         settings.SECRET_KEY, settings.SECRET_KEY_FALLBACKS = key, fallbacks
-        monkeypatch.setattr(copies, "database_identity", lambda: database)
-        copies.hold_if_copy()
-        copies.record()
+        monkeypatch.setattr(holds, "database_identity", lambda: database)
+        holds.hold_if_copy()
+        holds.record()
         return Hold.objects.exists()
 
     assert not is_held("old", "primary")

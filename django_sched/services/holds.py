@@ -1,7 +1,7 @@
-"""Recognises a copy of another site's database, such as a production dump on staging, and holds it.
+"""Puts all scheduling on hold: when a person asks, or when the database is a copy of another site's.
 
-It is a copy if both the SECRET_KEY and the database's identity differ from those that schedulers have
-recorded in it. A fail-over or a key rotation changes only one, and the new value is then recorded too.
+In a copy, such as a production dump on staging, both the SECRET_KEY and the database's identity differ from
+those that schedulers have recorded. A fail-over or a key rotation changes only one, which is recorded too.
 """
 
 import logging
@@ -10,16 +10,18 @@ import secrets
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.db import connections, transaction
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext as _
 
 from django_sched.models import Fingerprint, Hold
 from django_sched.models.command import notify
 from django_sched.models.database import DatabaseTime, alias, utcnow, writing
+from django_sched.models.fields import StorageCheck
 from django_sched.vendors import vendor_of
 
 logger = logging.getLogger("django_sched")
@@ -28,6 +30,38 @@ FORGET_AFTER = timedelta(minutes=10)
 """How long a key or an identity still counts as this site's once no scheduler uses it."""
 CHECK_EVERY = 60.0
 """Seconds. It must be well below `FORGET_AFTER`."""
+
+
+def hold(*, by: str = "", cause: str = "") -> Hold:
+    """Let running jobs finish, and start or mail nothing else. A hold that exists is returned unchanged."""
+    new = Hold(by=by, cause=cause, since=utcnow())
+    new.clean_fields()
+    for name in ("by", "cause"):
+        if problem := StorageCheck().problem(getattr(new, name)):
+            raise ValidationError({name: problem})
+    with writing():
+        if existing := Hold.lock().get(Hold.MAINTENANCE):
+            return existing
+        new.save()
+        notify(tasks=[0])
+    return new
+
+
+def release(*, by: str = "") -> Hold | None:
+    """End the hold that `hold` made, or else the one on a copy, which makes the copy this site's.
+
+    Returns the hold that it ended, if there was one.
+    """
+    with writing():
+        holds = Hold.lock()
+        if ended := holds.get(Hold.MAINTENANCE) or holds.get(Hold.COPY):
+            Hold.objects.filter(pk=ended.pk).delete()
+            if ended.is_copy:
+                Fingerprint.objects.all().delete()
+            notify(tasks=[0])
+            if by:
+                transaction.on_commit(partial(logger.info, "%r has released the hold.", by), alias())
+    return ended
 
 
 def hold_if_copy() -> None:
