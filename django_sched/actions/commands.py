@@ -4,17 +4,13 @@ import argparse
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
-from django.db import connections
 from django.utils.translation import gettext as _
 
 from django_sched.actions.kinds import COMMAND_PREFIX, EMPTY, Action, Parameter
-from django_sched.runtime.context import exception_of
-from django_sched.runtime.transactions import UncommittedWork, has_uncommitted_work
 from django_sched.text.user_input import without_colour
 
 
@@ -74,8 +70,7 @@ class Command(Action):
 
         def execute_and_keep_result(*args: Any, **options: Any) -> Any:
             nonlocal result
-            with _refusing_open_transactions():  # `run_from_argv` is about to close the connections
-                result = execute(*args, **{**options, "skip_checks": True, **kwargs})
+            result = execute(*args, **{**options, "skip_checks": True, **kwargs})
             return result
 
         command.execute = execute_and_keep_result  # type: ignore[method-assign]
@@ -102,22 +97,6 @@ class Command(Action):
             elif value is not None:
                 words += _words([*option.option_strings[:1], value])
         return words
-
-
-@contextmanager
-def _refusing_open_transactions() -> Iterator[None]:
-    """Raise `UncommittedWork` if the block succeeds, and leaves writes that would be rolled back."""
-    try:
-        yield
-    except SystemExit as ending:
-        if exception_of(ending) or not _has_uncommitted_work():
-            raise
-    if _has_uncommitted_work():
-        raise UncommittedWork
-
-
-def _has_uncommitted_work() -> bool:
-    return any(map(has_uncommitted_work, connections.all(initialized_only=True)))
 
 
 def _parameters(options: Iterable[argparse.Action]) -> list[Parameter]:

@@ -19,7 +19,6 @@ from django.utils.translation import gettext as _
 
 from django_sched.actions.tasks import Attempt
 from django_sched.runtime.context import current_run
-from django_sched.runtime.transactions import closing_new_connections
 
 COMMAND_PREFIX = "manage:"
 EMPTY: Any = inspect.Parameter.empty
@@ -102,8 +101,7 @@ class Action(ABC):
         # Not async_to_sync: its loop runs in another thread, which a timeout cannot interrupt.
         cancellations: list[BaseException] = []
         try:
-            with closing_new_connections():
-                return asyncio.run(_finish(job, cancellations))
+            return asyncio.run(_finish(job, cancellations))
         except KeyboardInterrupt as interruption:
             # Its own traceback ends in the event loop. The cancellation shows where the job was waiting.
             raise interruption from next(iter(cancellations), None)

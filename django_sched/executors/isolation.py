@@ -1,48 +1,53 @@
 """Keeps a job's database session to itself, and follows the work that it hands to other threads.
 
 Raw SQL can change the session, as `SET search_path` or an advisory lock does. So a connection on which a job
-has run raw SQL is that job's alone, and is closed when the job ends.
+has run raw SQL is that job's alone, and is closed when the job ends. So is one with a transaction open.
+Whoever closes a connection that has uncommitted writes, the job's run fails.
 
 `sync_to_async`, `asyncio.to_thread` and a job's own pools all go through `ThreadPoolExecutor.submit`.
 Stopping the job interrupts those calls too, so that none commits after the run has ended.
 """
 
 import ctypes
-import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any, TypeVar
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Func
+from django.db.models.expressions import RawSQL
+from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.where import ExtraWhere
 from django.utils.connection import ConnectionProxy
 from django.utils.translation import gettext as _
 
 from django_sched.executors.messages import Outcome
 from django_sched.rules.states import Reason
-from django_sched.runtime import transactions
 from django_sched.runtime.context import Interrupted
-from django_sched.runtime.transactions import job_connections
 from django_sched.vendors import vendor_of
 
 _LEAVE_SESSION_ALONE = ("django.", "django_sched.", "sentry_sdk.", "opentelemetry.")
-_RAW_QUERY_MODULE = "django.db.models.sql.query"  # for `Model.objects.raw()`
-_CHANGES_SESSION = re.compile(r"set_config|advisory_lock|get_lock|:=")  # in a `Func` or a `RawSQL`
+_PASS_ON_RAW_SQL = (
+    "django.db.models.sql.query",
+    "django.db.backends.base.schema",
+)  # for `raw()`, `execute()`
 
 T = TypeVar("T")
 
 current_threads: ContextVar["JobThreads | None"] = ContextVar("job_threads", default=None)
-_pool_thread = threading.local()
 
 
 def install() -> None:
     """Call this once in a worker."""
+    _watch_raw_sql()
     _watch_connections()
     _watch_threads()
 
@@ -50,14 +55,19 @@ def install() -> None:
 # Connections.
 
 
-def _watch_connections() -> None:
-    """Set `ran_raw_sql` on a connection when code outside Django asks for a cursor or the driver."""
+def _watch_raw_sql() -> None:
+    """Set `ran_raw_sql` on a connection that may get SQL which Django has not written."""
 
     def cursor(connection: Any) -> Any:
-        made = django_cursor(connection)
-        if _is_foreign(sys._getframe(1).f_globals.get("__name__", "")):
-            connection.ran_raw_sql = True
-        return made
+        connection.ran_raw_sql |= _is_foreign(sys._getframe(1).f_globals.get("__name__", ""))
+        return django_cursor(connection)
+
+    def compile(compiler: Any, node: Any) -> Any:
+        if type(node) in (RawSQL, Func, ExtraWhere) or not type(node).__module__.startswith(
+            _LEAVE_SESSION_ALONE
+        ):
+            compiler.connection.ran_raw_sql = True
+        return django_compile(compiler, node)
 
     def get_driver(connection: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -70,27 +80,36 @@ def _watch_connections() -> None:
     def set_driver(connection: Any, driver: Any) -> None:
         vars(connection)["connection"] = driver
 
+    wrapper: Any = BaseDatabaseWrapper
+    django_cursor, django_compile = wrapper.cursor, SQLCompiler.compile
+    wrapper.cursor, wrapper.connection, wrapper.ran_raw_sql = cursor, property(get_driver, set_driver), False
+    SQLCompiler.compile = compile  # type: ignore[method-assign,assignment]
+
+
+@cache
+def _is_foreign(module: str) -> bool:
+    return not module.startswith(_LEAVE_SESSION_ALONE) or module in _PASS_ON_RAW_SQL
+
+
+def _watch_connections() -> None:
     def connect(connection: Any) -> None:
+        ran_raw_sql = connection.ran_raw_sql
         django_connect(connection)
-        connection.ran_raw_sql = False  # what `connection_created` receivers set up is meant for every job
+        connection.ran_raw_sql = ran_raw_sql  # what `connection_created` receivers set up is for every job
         vendor_of(connection).watch_writes()
-        if _watch_sql not in connection.execute_wrappers:
-            connection.execute_wrappers.insert(0, _watch_sql)  # `execute_wrapper()` removes the last one
+
+    def close(connection: Any) -> None:
+        if _has_uncommitted_writes(connection):
+            print(_("The job left a transaction open. It was rolled back."), file=sys.stderr)
+            if job := current_threads.get():
+                job.was_rolled_back = True
+        if connection.ran_raw_sql and connection.connection is not None and is_pooled(connection):
+            connection.connection.close()  # or Django's pool would keep its session
+        django_close(connection)
 
     wrapper: Any = BaseDatabaseWrapper
-    django_cursor, django_connect = wrapper.cursor, wrapper.connect
-    wrapper.cursor, wrapper.connect, wrapper.ran_raw_sql = cursor, connect, False
-    wrapper.connection = property(get_driver, set_driver)
-
-
-def _is_foreign(module: str) -> bool:
-    return not module.startswith(_LEAVE_SESSION_ALONE) or module == _RAW_QUERY_MODULE
-
-
-def _watch_sql(execute: Any, sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    if isinstance(sql, str) and _CHANGES_SESSION.search(sql.lower()):
-        context["connection"].ran_raw_sql = True
-    return execute(sql, params, many, context)
+    django_connect, django_close = wrapper.connect, wrapper.close
+    wrapper.connect, wrapper.close = connect, close
 
 
 def has_job_state(connection: Any) -> bool:
@@ -105,44 +124,36 @@ def _may_be_in_transaction(connection: Any) -> bool:
     return connection.connection is not None and (connection.ran_raw_sql or not connection.autocommit)
 
 
-def reset_connections(only: Iterable[Any] | None = None, *, close: bool = False) -> bool:
-    """Do what Django does between requests, in this thread. Returns whether writes were rolled back."""
-    uncommitted = False
+def _has_uncommitted_writes(connection: Any) -> bool:
+    """Asks the driver, because Django knows nothing of a raw BEGIN."""
+    if not _may_be_in_transaction(connection) or connection.closed_in_transaction:
+        return False
+    vendor = vendor_of(connection)
+    return vendor.in_transaction() and vendor.may_have_written()
+
+
+def reset_connections(*, close: bool = False) -> bool:
+    """Do what Django does between requests, in this thread. Returns whether any may still be open."""
+    is_connected = False
     connection: Any
-    for connection in connections.all(initialized_only=True) if only is None else only:
+    for connection in connections.all(initialized_only=True):
         connection.queries_log.clear()
         if hasattr(connection, "set_schema_to_public"):  # django-tenants does this before each request
             connection.set_schema_to_public()
-        try:
-            if _may_be_in_transaction(connection) and transactions.in_transaction(connection):
-                uncommitted |= vendor_of(connection).may_have_written()
-                print(_("The job left a transaction open. It was rolled back."), file=sys.stderr)
-                _discard(connection)
-            elif close or connection.ran_raw_sql:
-                transactions.close(connection)
+        with suppress(Exception):  # Django has let go of the driver's connection all the same
+            if close or _may_be_in_transaction(connection):
+                connection.close()
             else:
                 connection.close_if_unusable_or_obsolete()
-        except Exception:
-            _discard(connection)
-    return uncommitted
+        connection.ran_raw_sql = False
+        if connection.in_atomic_block:  # it would refuse to connect again
+            del connections[connection.alias]
+        is_connected |= connection.connection is not None or is_pooled(connection)
+    return is_connected
 
 
-def _discard(connection: Any) -> None:
-    transactions.close(connection)
-    del connections[connection.alias]  # it may still count the job's atomic blocks
-
-
-def as_uncommitted(outcome: Outcome) -> Outcome:
-    """The outcome of a job whose work was rolled back. It has not completed."""
-    error = str(transactions.UncommittedWork())
-    return (
-        outcome if outcome.reason else outcome._replace(reason=Reason.ERROR.value, error=error, result=None)
-    )
-
-
-def is_connected(connection: Any) -> bool:
-    """Whether it is open, or Django's pool may keep it open."""
-    return connection.connection is not None or bool(connection.settings_dict["OPTIONS"].get("pool"))
+def is_pooled(connection: Any) -> bool:
+    return bool(connection.settings_dict["OPTIONS"].get("pool"))
 
 
 def close_connections() -> None:
@@ -172,9 +183,12 @@ class JobThreads:
         self.in_transaction: set[int] = set()
         """The pool threads on which its last call left writes that are not committed."""
 
-    @property
-    def left_uncommitted(self) -> bool:
-        return self.was_rolled_back or bool(self.in_transaction)
+    def checked(self, outcome: Outcome) -> Outcome:
+        """A job whose writes were not committed has not completed."""
+        if outcome.reason or not (self.was_rolled_back or self.in_transaction):
+            return outcome
+        error = _("The job returned with a transaction open, so its changes were rolled back.")
+        return outcome._replace(reason=Reason.ERROR.value, error=error, result=None)
 
     def interruptible(self, call: Callable[[], T]) -> Callable[[], T]:
         return partial(self._call, call, self._interruptions)
@@ -216,8 +230,7 @@ def _watch_threads() -> None:
 
     def submit(pool: ThreadPoolExecutor, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if job := current_threads.get():
-            interruptible = job.interruptible(partial(call, *args, **kwargs))
-            return pool_submit(pool, _call_in_pool, interruptible, job, job_connections.get())
+            return pool_submit(pool, _call_in_pool, job.interruptible(partial(call, *args, **kwargs)), job)
         return pool_submit(pool, call, *args, **kwargs)
 
     def start(thread: threading.Thread) -> None:
@@ -229,34 +242,28 @@ def _watch_threads() -> None:
     threading.Thread.start = start  # type: ignore[method-assign,assignment]
 
 
-def _call_in_pool(call: Callable[[], T], job: JobThreads, closed_by_job: set[Any] | None) -> T:
+def _call_in_pool(call: Callable[[], T], job: JobThreads) -> T:
     """The pool may outlast the run, so its thread's connections are reset when it next works for another."""
-    last_job, _pool_thread.job = getattr(_pool_thread, "job", job), job
-    if last_job is not job and any(map(has_job_state, connections.all(initialized_only=True))):
-        last_job.was_rolled_back |= reset_connections()
+    if current_threads.get() is not job and any(map(has_job_state, connections.all(initialized_only=True))):
+        reset_connections()
+    current_threads.set(job)
     try:
         return call()
     finally:
-        job.in_transaction.discard(thread := threading.get_ident())
-        for connection in _others_than(closed_by_job):
-            if _may_be_in_transaction(connection) and transactions.has_uncommitted_work(connection):
-                job.in_transaction.add(thread)
-
-
-def _others_than(closed_by_job: set[Any] | None) -> list[Any]:
-    """This thread's connections, but for those that an async job checks and closes from its own thread."""
-    return [each for each in connections.all(initialized_only=True) if each not in (closed_by_job or ())]
+        job.in_transaction.discard(threading.get_ident())
+        if any(map(_has_uncommitted_writes, connections.all(initialized_only=True))):
+            job.in_transaction.add(threading.get_ident())
 
 
 def _close_connections_at_end(thread: threading.Thread, job: JobThreads) -> None:
-    run, closed_by_job = thread.run, job_connections.get()
+    run = thread.run
 
     def run_and_close(thread: threading.Thread) -> None:
+        current_threads.set(job)
         try:
             run()
         finally:
-            if reset_connections(_others_than(closed_by_job), close=True):
-                job.was_rolled_back = True
+            reset_connections(close=True)
             job.started.discard(thread)
             vars(thread).pop("run", None)  # a cycle
 

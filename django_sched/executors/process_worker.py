@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import FrameType
 
-from django.db import close_old_connections, connections
+from django.db import close_old_connections
 from django.utils.translation import gettext as _
 
 from django_sched import conf, limits
@@ -88,13 +88,9 @@ class ProcessWorker:
             signal.alarm(0)
             if os.getpid() != self._pid:  # the job forked, and its child came back here
                 os._exit(bool(outcome.reason))
-            opened = connections.all(initialized_only=True)
-            uncommitted = isolation.reset_connections(opened)
-            self._connected = any(map(isolation.is_connected, opened))
+            self._connected = isolation.reset_connections()
             if job.path.startswith(COMMAND_PREFIX):
                 wire.finalize()  # as part of the run, within its time limit
-            if uncommitted or self._threads.left_uncommitted:
-                outcome = isolation.as_uncommitted(outcome)
             self._in_job = False
         except Interrupted as interruption:
             if job.path.startswith(COMMAND_PREFIX):
@@ -102,7 +98,7 @@ class ProcessWorker:
             # The pool knows the real reason and times.
             where = error_text(traceback_text(interruption))
             return Outcome(job, Reason.INTERRUPTED.value, datetime.now(UTC), timedelta(), where)
-        return outcome
+        return self._threads.checked(outcome)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -15,7 +16,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_sched.executors import isolation, project
 from django_sched.runtime.context import Interrupted
-from django_sched.runtime.transactions import UncommittedWork
 from django_sched.vendors import vendor_of
 
 _IDLE_SECONDS = 1.0
@@ -56,8 +56,9 @@ class Threads:
         if self._idle:
             self._idle.pop().release()
         elif self.count < self._limit:
+            thread = threading.Thread(target=self._serve, name="django_sched.job", daemon=True)
             try:
-                threading.Thread(target=self._serve, name="django_sched.job", daemon=True).start()
+                Context().run(thread.start)  # so that it belongs to no job
             except RuntimeError:  # the system allows no more, so the calls wait for those that there are
                 if self.count:
                     return
@@ -146,16 +147,13 @@ class AsyncDatabase:
         """Make a call, and close its connections. The thread's next call may be another job's."""
         self._call.must_borrow = True
         try:
-            result = call()
+            return call()
         finally:
-            uncommitted = isolation.reset_connections(close=True)
+            isolation.reset_connections(close=True)
             if not self._call.must_borrow:
                 with self._changed:
                     self._borrowed -= 1
                     self._apply_limit()
-        if uncommitted:
-            raise UncommittedWork
-        return result
 
     def break_deadlock(self) -> None:
         """Allow one more thread while jobs keep them all, and wait for jobs that cannot get one."""
@@ -204,8 +202,12 @@ class OrmCalls:
         return future
 
     def end(self) -> Future[Any] | None:
-        """Give back any thread that the job still has. The future says whether its work was uncommitted."""
-        return self.submit(isolation.reset_connections) if self._has_thread else None
+        """Give back any thread that the job still has. Call this in the job's context."""
+        return (
+            self.submit(partial(copy_context().run, isolation.reset_connections))
+            if self._has_thread
+            else None
+        )
 
     def _serve(self) -> None:
         if getattr(self._last_served, "job", None) is not self:
@@ -276,6 +278,6 @@ def _tidy_connections() -> None:
     """Keep the connections for the next job's call, unless they are suspect or belong to Django's pool."""
     for connection in connections.all(initialized_only=True):
         connection.queries_log.clear()
-        if connection.errors_occurred or connection.settings_dict["OPTIONS"].get("pool"):
+        if connection.errors_occurred or isolation.is_pooled(connection):
             with suppress(Exception):
                 connection.close()

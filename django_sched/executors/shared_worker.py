@@ -211,7 +211,7 @@ class SharedWorker:
         if self._is_async and not (outcome or running.stopped):
             self._accept([running])
             return
-        running.was_rolled_back |= context.run(isolation.reset_connections, close=running.stopped)
+        context.run(isolation.reset_connections, close=running.stopped)
         if running.started and not running.stopped:
             context.run(_report_threads, running)
         while running.stopped and running.working:
@@ -255,7 +255,7 @@ class SharedWorker:
             await _pause()
         while running.orm and (ending := running.orm.end()):
             with suppress(asyncio.CancelledError):
-                running.was_rolled_back |= await asyncio.wrap_future(ending)
+                await asyncio.wrap_future(ending)
         self._end(running, outcome)
 
     async def _end_tasks(self, running: RunningJob) -> None:
@@ -277,9 +277,7 @@ class SharedWorker:
     def _end(self, running: RunningJob, outcome: Outcome | None) -> None:
         if running.in_transaction:  # only the end of this process is sure to release its locks
             self._news.put((News.RETIRING, 0, None))
-        if outcome and running.left_uncommitted:
-            outcome = isolation.as_uncommitted(outcome)
-        fields = outcome and outcome.pack()
+        fields = outcome and running.checked(outcome).pack()
         with self._lock:
             running.ended, running.task = True, None
             del self._jobs[running.job.run_id]
@@ -380,7 +378,7 @@ class _LoopExecutor(ThreadPoolExecutor):
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         call, running = partial(call, *args, **kwargs), _running.get()
         request = partial(self._database.as_request, running.interruptible(call) if running else call)
-        # In no job's context, so that an interruption cannot cut the closing of its connections short.
+        # Submitted in no job's context, so that an interruption cannot cut the closing of connections short.
         submit = partial(super().submit, contextvars.copy_context().run, request)
         future: Future[Any] = contextvars.Context().run(submit)
         if running and not running.returned:

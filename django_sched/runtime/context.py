@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, connections
 
-from django_sched.runtime.transactions import job_connections
 from django_sched.text.durations import parse_duration
 from django_sched.text.results import ResultNotStored
 
@@ -170,9 +169,7 @@ class CurrentRun:
         checked: Callable[[], T] = partial(details.checked, query, self.key, self.attempt)
         if not _in_event_loop():
             return checked()
-        context = copy_context()  # so that it is traced as the caller is
-        context.run(job_connections.set, None)  # this connection is not the job's to close
-        in_context = partial(context.run, checked)
+        in_context = partial(copy_context().run, checked)  # so that it is traced as the caller is
         if self.shared:
             return _shared_thread.submit(_reconnecting, in_context).result()
         with ThreadPoolExecutor(1) as thread:

@@ -195,7 +195,7 @@ class Vendor:
 
     def in_transaction(self) -> bool:
         """Whether the open connection has one, even if Django does not know of it."""
-        return False
+        return bool(self.connection.in_atomic_block)
 
     def may_have_written(self) -> bool:
         """Whether that transaction may have. Without autocommit, a read opens one too."""

@@ -92,9 +92,21 @@ def test_a_stop_interrupts_the_thread_that_works_for_the_job(pool, tmp_path, nam
     assert not Group.objects.exists()
 
 
-@pytest.mark.parametrize("how", ["thread", "pool", "module pool"])
+@pytest.mark.parametrize("how", ["thread", "pool", "module pool", "thread of a thread"])
 def test_a_transaction_left_in_a_plain_jobs_own_thread_fails_the_run(pool, how):
     assert "rolled back" in pool.run("", how, **of("leave_open_in_thread")).error
+    assert not Group.objects.exists()
+
+
+@pytest.mark.parametrize("name", ["close_in_transaction", "close_in_transaction_async"])
+@pytest.mark.parametrize("how", ["atomic", "old connections"])
+def test_closing_a_connection_with_uncommitted_writes_fails_the_run(pool, name, how):
+    assert "rolled back" in pool.run("", how, **of(name)).error
+    assert not Group.objects.exists()
+
+
+def test_a_job_cannot_catch_the_loss_of_its_writes(pool):
+    assert "rolled back" in pool.run("", **of("leave_open_and_catch")).error
     assert not Group.objects.exists()
 
 

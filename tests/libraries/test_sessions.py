@@ -15,6 +15,8 @@ JOBS = """
     from functools import cache
     from asgiref.sync import sync_to_async
     from django.db import connection
+    from django.db.models import CharField, Func, Value
+    from django_sched.models import Task
     from psycopg_pool import AsyncConnectionPool
 
     def sql(text):
@@ -26,6 +28,10 @@ JOBS = """
         await sync_to_async(sql)(f"SET search_path = {tenant}")
         await asyncio.sleep(0.01)
         await sync_to_async(sql)(f"INSERT INTO orders VALUES ('{tenant}')")
+
+    async def enter(tenant):
+        entering = Func(Value(tenant), function="enter_tenant", output_field=CharField())
+        return await Task.objects.order_by().values_list(entering, flat=True).aget()
 
     async def increment():
         await sync_to_async(sql)("SELECT pg_advisory_lock(1)")
@@ -85,6 +91,18 @@ def test_each_row_goes_to_its_tenants_schema(in_shared_pool):
         run_all([("insert", tenant) for tenant in "ab" * 40])
         for tenant in "ab":
             assert sql(f"SELECT array_agg(tenant) FROM {tenant}.orders") == [tenant] * 40
+    """)
+
+
+def test_what_a_stored_function_sets_does_not_reach_other_runs(in_shared_pool):
+    in_shared_pool("""
+        sql("CREATE TABLE django_sched_task AS SELECT 1 AS id")
+        sql(
+            "CREATE FUNCTION enter_tenant(tenant text) RETURNS text LANGUAGE sql AS $$ "
+            "SELECT nullif(was, set_config('shop.tenant', tenant, false)) "
+            "FROM current_setting('shop.tenant', true) was $$"
+        )
+        assert [result("enter", tenant) for tenant in "abc"] == [None] * 3
     """)
 
 

@@ -5,7 +5,8 @@ import signal
 
 from django.contrib.auth.models import Group, Permission
 from django.db import connection, transaction
-from django.db.models.expressions import RawSQL
+from django.db.models import IntegerField
+from django.db.models.functions import Pi
 
 
 def change_process():
@@ -41,11 +42,11 @@ def commit_by_hand(commits_its_read):
 
 
 def session():
-    """Through the ORM, because a connection that has run raw SQL is not kept."""
+    """In one of Django's own functions, because a connection that has run raw SQL is not kept."""
     function = {"postgresql": "pg_backend_pid()", "mysql": "CONNECTION_ID()", "sqlite": "0"}[
         connection.vendor
     ]
-    ids = Permission.objects.annotate(session=RawSQL(function, [])).values_list("session", flat=True)
+    ids = Permission.objects.values_list(Pi(template=function, output_field=IntegerField()), flat=True)
     return [os.getpid(), ids[0]]
 
 

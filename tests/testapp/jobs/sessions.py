@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group, Permission
-from django.db import connection, transaction
+from django.db import close_old_connections, connection, transaction
 from django.db.models.expressions import RawSQL
 
 _SET = {
@@ -126,8 +126,33 @@ def _leave_open():
     Group.objects.create(name="left open")
 
 
+def _leave_open_in_second_thread():
+    leave_open_in_thread("thread")
+
+
+def close_in_transaction(how):
+    if how == "atomic":
+        with transaction.atomic():
+            Group.objects.create(name="lost")
+            connection.close()
+    else:
+        _leave_open()
+        close_old_connections()
+
+
+async def close_in_transaction_async(how):
+    await sync_to_async(close_in_transaction)(how)
+
+
+async def leave_open_and_catch():
+    await asyncio.gather(asyncio.to_thread(_leave_open), return_exceptions=True)
+
+
 def leave_open_in_thread(how):
-    if how == "module pool":
+    if how == "thread of a thread":
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(_leave_open_in_second_thread)
+    elif how == "module pool":
         _module_pool.submit(_leave_open).result()
     elif how == "pool":
         with ThreadPoolExecutor(1) as pool:
