@@ -3,20 +3,21 @@
 A site may use Django's package and its backport at once, so each task gets the classes of its own.
 """
 
-import inspect
 import json
+import logging
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib import import_module
 from socket import gethostname
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error as DatabaseError
@@ -54,8 +55,8 @@ def library(package: str) -> Any:
 
 
 def library_of(task: Any) -> Any:
-    is_backport = any(kind.__module__ == "django_tasks.base" for kind in type(task).__mro__)
-    return library("django_tasks" if is_backport else "django.tasks")
+    backport = sys.modules.get("django_tasks.base")
+    return library("django_tasks" if backport and isinstance(task, backport.Task) else "django.tasks")
 
 
 def result_id(task_id: int, scheduled_for: datetime, key: str) -> str:
@@ -150,64 +151,76 @@ class Attempt:
     def __init__(
         self, task: Any, run: CurrentRun | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        now = timezone.now()
-        self._run = run = run or CurrentRun(0, 0, "", datetime.now(UTC), attempt=1)
-        self._library, self._is_enqueued = library_of(task), bool(run.enqueued) and not run.is_callback
-        enqueued = json.loads(run.enqueued) if self._is_enqueued else {"at": run.scheduled_for.isoformat()}
-        self._task = as_enqueued(task, enqueued)
-        earlier = run.earlier_attempts if run.attempt > 1 else []
-        id = result_id(run.task_id, run.scheduled_for, run.key)
-        self._result = task_result(
-            self._task, id, datetime.fromisoformat(enqueued["at"]), args, kwargs, earlier
-        )
-        owners = self._result.worker_ids
-        _change(
-            self._result,
-            status=self._library.base.TaskResultStatus.RUNNING,
-            started_at=self._result.started_at or now,
-            last_attempted_at=now,
-            finished_at=None,
-            worker_ids=[
-                *owners,
-                *[""] * (run.attempt - 1 - len(owners)),
-                gethostname(),
-            ],  # some may be pruned
-        )
-        context = [self._library.base.TaskContext(task_result=self._result)] if task.takes_context else []
-        self._args, self._kwargs = [*context, *args], kwargs
+        self._run = run or CurrentRun(0, 0, "", datetime.now(UTC), attempt=1)
+        self._task, self._args, self._kwargs = task, args, kwargs
+        self._library = library_of(task)
+        self._is_enqueued = bool(self._run.enqueued) and not self._run.is_callback
 
     def call(self) -> Any:
         """Returns the result, or an awaitable for it."""
+        context = (
+            [self._library.base.TaskContext(task_result=self._result)] if self._task.takes_context else []
+        )
+        function = partial(self._task.func, *context, *self._args, **self._kwargs)
         if not self._is_enqueued:
-            return self._task.func(*self._args, **self._kwargs)
-        if inspect.iscoroutinefunction(self._task.func):
-            return self._call_async()
-        self._send(self._library.signals.task_started)
+            return function()
+        if iscoroutinefunction(self._task.func):
+            return self._call_async(function)
+        if is_heard := self._is_heard():
+            self._send(self._library.signals.task_started)
         try:
-            value = self._library.normalize_json(self._task.func(*self._args, **self._kwargs))
+            value = self._library.normalize_json(function())
         except (Exception, SystemExit, Skip) as error:
             self._finish(None, error)
             raise
-        self._finish(value)
+        if is_heard:
+            self._finish(value)
         return value
 
-    async def _call_async(self) -> Any:
-        signals = self._library.signals
-        await self._off_loop(signals.task_started, self._send, signals.task_started)
+    async def _call_async(self, function: Callable[[], Any]) -> Any:
+        """The same, with the signals in a thread, because a site's receivers may make queries."""
+        if is_heard := self._is_heard():
+            await sync_to_async(self._send)(self._library.signals.task_started)
         try:
-            value = self._library.normalize_json(await self._task.func(*self._args, **self._kwargs))
+            value = self._library.normalize_json(await function())
         except (Exception, SystemExit, Skip) as error:
             await sync_to_async(self._finish)(None, error)
             raise
-        await self._off_loop(signals.task_finished, self._finish, value)
+        if is_heard:
+            await sync_to_async(self._finish)(value)
         return value
 
-    async def _off_loop(self, signal: Any, send: Callable[..., None], *args: Any) -> None:
-        """A site's receivers may make queries. Django's own only logs, and is not worth a thread."""
-        if len(signal.receivers) > 1:
-            await sync_to_async(send)(*args)
-        else:
-            send(*args)
+    def _is_heard(self) -> bool:
+        """Whether the site wants to hear of a start or a success, by a receiver or in Django's own log.
+
+        Those two log lines would take several times as long as a quick job, and be added to its output.
+        """
+        signals = self._library.signals
+        own = id(signals.log_task_started), id(signals.log_task_finished)
+        receivers = signals.task_started.receivers + signals.task_finished.receivers
+        return logging.NOTSET < signals.logger.level <= logging.INFO or any(
+            each[0][0] not in own for each in receivers
+        )
+
+    @cached_property
+    def _result(self) -> Any:
+        run, now, earlier = self._run, timezone.now(), []
+        enqueued = json.loads(run.enqueued) if self._is_enqueued else {"at": run.scheduled_for.isoformat()}
+        with suppress(DatabaseError):  # it must not take the place of the job's own exception
+            earlier = run.earlier_attempts if run.attempt > 1 else []
+        task, enqueued_at = as_enqueued(self._task, enqueued), datetime.fromisoformat(enqueued["at"])
+        id = result_id(run.task_id, run.scheduled_for, run.key)
+        result = task_result(task, id, enqueued_at, self._args, self._kwargs, earlier)
+        pruned = [""] * (run.attempt - 1 - len(result.worker_ids))
+        _change(
+            result,
+            status=self._library.base.TaskResultStatus.RUNNING,
+            started_at=result.started_at or now,
+            last_attempted_at=now,
+            finished_at=None,
+            worker_ids=[*result.worker_ids, *pruned, gethostname()],
+        )
+        return result
 
     def _finish(self, value: Any, raised: BaseException | None = None) -> None:
         base, error = self._library.base, exception_of(raised)
@@ -224,4 +237,4 @@ class Attempt:
         self._send(self._library.signals.task_finished)
 
     def _send(self, signal: Any) -> None:
-        signal.send_robust(type(self._task.get_backend()), task_result=self._result)
+        signal.send_robust(type(self._result.task.get_backend()), task_result=self._result)

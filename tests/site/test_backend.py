@@ -255,3 +255,16 @@ def test_a_fan_out_gives_people_no_way_to_pass_an_item(clock):
     echo.enqueue("from code")
     clock.advance()
     assert not any("mine" in call for call in queued.calls)
+
+
+def test_django_logs_a_failure_and_on_request_a_start_and_a_success(clock, caplog):
+    def logged(result):
+        caplog.clear()
+        ended(result, clock)
+        return [record.args[-1] for record in caplog.records if record.name == PACKAGE]
+
+    caplog.set_level("INFO")
+    assert logged(echo.enqueue()) == logged(double.enqueue(1)) == []
+    assert logged(misbehave.enqueue("uuid")) == logged(double.enqueue(None)) == ["FAILED"]
+    caplog.set_level("INFO", PACKAGE)
+    assert logged(echo.enqueue()) == logged(double.enqueue(1)) == ["RUNNING", "SUCCESSFUL"]
