@@ -20,8 +20,7 @@ from django_sched.engine.loop import Loop
 from django_sched.engine.owner import Control, process_name
 from django_sched.engine.tick import Tick
 from django_sched.executors.messages import SharedLimits
-from django_sched.executors.pool import Pool, commands_pool
-from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.pool import Pool, ProcessPool, commands_pool
 from django_sched.executors.shared_pool import SharedPool
 from django_sched.remote.publisher import Publishers
 from django_sched.services import base as services

@@ -133,7 +133,10 @@ class WorkerHandle:
         """Known once the worker is ready."""
         self.deadline = math.inf
         """When the pool must next look at this worker."""
-        self.leaving = False
+        self.retired = self.leaving = False
+        """A retired worker gets no further job. One that is leaving is also killed at its deadline."""
+        self.is_holding = False
+        """Whether it keeps a database connection or much memory while it is idle."""
         self.killed_at: float | None = None
         self.exit_code: int | None = None
         self.killed_because = self.blocked_at = ""

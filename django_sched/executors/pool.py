@@ -1,4 +1,4 @@
-"""What the runner needs from a pool of workers, and what all pools of processes have in common."""
+"""What the runner needs from a pool of workers, what all pools have in common, and the default pool."""
 
 import logging
 import math
@@ -8,17 +8,19 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.translation import gettext as _
 
-from django_sched.executors.handles import JobHandle
-from django_sched.executors.messages import Job, Outcome, Snapshot, error_text
+from django_sched.executors.handles import JobHandle, LauncherHandle, WorkerHandle
+from django_sched.executors.messages import AfterJob, Job, Outcome, Snapshot, error_text
 from django_sched.executors.supervisor import Listener, Supervisor, W
 from django_sched.rules.states import Reason
 
 logger = logging.getLogger("django_sched")
+
+_BATCH_SECONDS = 0.002
 
 
 def commands_pool(executor: str) -> str:
@@ -80,7 +82,7 @@ class BasePool(Listener[W]):
     A pool that is `on_demand` has no thread before its first job, and no worker while it is not used.
     """
 
-    def __init__(self, size: int, notify: Callable[[], object], *, on_demand: bool) -> None:
+    def __init__(self, size: int, notify: Callable[[], object], *, on_demand: bool = False) -> None:
         self._size, self._notify = size, notify
         self._supervisor = Supervisor[W](self, on_demand=on_demand)
         self._lock = threading.Lock()
@@ -194,10 +196,6 @@ class BasePool(Listener[W]):
     def _capacity_with(self, workers: int) -> int:
         """How many jobs it can run at once if it can have only so many workers."""
 
-    @abstractmethod
-    def _idle_workers(self) -> list[W]:
-        """The workers that have run a job and wait for another, with the least recently used first."""
-
     def _report_at(self) -> float:
         """When to report the outcomes that there are."""
         return 0.0
@@ -245,7 +243,7 @@ class BasePool(Listener[W]):
         if supervisor.is_open:
             lacking = supervisor.start_workers(self._workers_needed(), now)
             if self._waiting and supervisor.failures.ceiling is not None:
-                for worker in self._idle_workers()[:lacking]:
+                for worker in list(supervisor.idle)[:lacking]:
                     supervisor.dismiss(worker)  # to make room for a worker of another action
                 self._has_news |= len(self._waiting) + len(supervisor.busy) > self.capacity  # for `withdraw`
 
@@ -281,3 +279,69 @@ class BasePool(Listener[W]):
         self._waiting.remove(job)
         error = error or job.stop_sentence(reason)
         self._outcomes.append(Outcome(job, reason, datetime.now(UTC), timedelta(), error))
+
+
+class ProcessPool(BasePool[WorkerHandle]):
+    """Runs one job at a time in each process, and one action to a process."""
+
+    def slots(self, action: str) -> tuple[str, int]:
+        return "", self.capacity
+
+    def warm(self, actions: Mapping[str, int]) -> None:
+        with self._lock:
+            self._supervisor.warm({action: min(n, self._size) for action, n in actions.items()}, self._size)
+            self._wake_if_needed()
+
+    def new_worker(self, launcher: LauncherHandle, *, is_first: bool) -> WorkerHandle:
+        return WorkerHandle(launcher, is_first=is_first)
+
+    def on_message(self, worker: WorkerHandle, message: Any) -> None:
+        [given] = worker.jobs.values()
+        fields, after, has_output = message
+        if given.stop_reason:  # its outcome waits until its children have stopped too
+            given.where = given.outcome(fields).error
+            self._supervisor.kill(worker)
+            return
+        if has_output:
+            worker.read_output()
+        self._outcomes.append(given.outcome(fields))
+        worker.jobs.clear()
+        worker.is_holding = after == AfterJob.HOLDING
+        worker.retired |= after == AfterJob.EXITING
+        self._supervisor.put_back(worker, self._size)
+
+    def on_deadline(self, worker: WorkerHandle, now: float) -> None:
+        [given] = worker.jobs.values()
+        self._interrupt(worker, given, Reason.TIMEOUT.value)
+
+    def _dispatch(self) -> None:
+        supervisor = self._supervisor
+        for job in list(self._waiting):
+            if len(supervisor.busy) >= self._size:
+                break
+            if worker := supervisor.take(job.path):
+                self._waiting.remove(job)
+                given = worker.give(job, slot=0)
+                worker.send(job.pack())
+                supervisor.set_deadline(worker, given.deadline)
+        holding = [worker for worker in reversed(supervisor.idle) if worker.is_holding]
+        for worker in holding[self._size - len(supervisor.busy) :]:
+            worker.is_holding = False
+            worker.send(None)  # it closes its connections, or exits if it holds much memory
+
+    def _interrupt(self, worker: WorkerHandle, given: JobHandle, reason: str) -> None:
+        self._supervisor.read_messages(worker)  # the job may have ended, above all if this process was frozen
+        if worker.jobs and not worker.leaving:
+            given.stop_reason = reason
+            worker.interrupt()
+            self._supervisor.leave(worker, self._supervisor.grace)
+
+    def _workers_needed(self) -> int:
+        return min(len(self._waiting), self._size - len(self._supervisor.busy))
+
+    def _capacity_with(self, workers: int) -> int:
+        return min(workers, self._size)
+
+    def _report_at(self) -> float:
+        """Quick jobs that began together are reported together, and so share one transaction."""
+        return max([worker.given_at for worker in self._supervisor.busy], default=-math.inf) + _BATCH_SECONDS

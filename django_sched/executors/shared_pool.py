@@ -1,6 +1,5 @@
 """Runs many jobs at once, in one process for each action."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from django_sched.executors import wire
 from django_sched.executors.handles import JobHandle, LauncherHandle, WorkerHandle
 from django_sched.executors.messages import Job, News, Order, SharedLimits
 from django_sched.executors.pool import BasePool
-from django_sched.executors.process_pool import IDLE_WORKERS
+from django_sched.executors.supervisor import IDLE_WORKERS
 from django_sched.rules.states import Reason
 
 _START_SECONDS = 1.0  # in which a worker that is not stuck begins a job
@@ -46,8 +45,6 @@ class SharedPool(BasePool[SharedHandle]):
     def __init__(self, shared: SharedLimits, notify: Callable[[], object]) -> None:
         super().__init__(shared.concurrency + shared.threads, notify, on_demand=True)
         self._limits = shared
-        self._by_action: dict[str, SharedHandle] = {}
-        """The workers that are not retired."""
         self._async_actions: set[str] = set()
 
     def slots(self, action: str) -> tuple[str, int]:
@@ -57,27 +54,21 @@ class SharedPool(BasePool[SharedHandle]):
 
     def warm(self, actions: Mapping[str, int]) -> None:
         with self._lock:
-            for worker in self._idle_workers():
-                if worker.action in actions:
-                    self._supervisor.keep_idle(worker)
-            self._supervisor.want_spares(min(len(actions.keys() - self._by_action.keys()), IDLE_WORKERS))
+            self._supervisor.warm(dict.fromkeys(actions.keys() - self._serving().keys(), 1), IDLE_WORKERS)
             self._wake_if_needed()
 
     def new_worker(self, launcher: LauncherHandle, *, is_first: bool) -> SharedHandle:
         return SharedHandle(launcher, self._limits, is_first=is_first)
 
-    def on_leaving(self, worker: SharedHandle) -> None:
-        self._retire(worker)
-
     def _workers_needed(self) -> int:
-        return len({job.path for job in self._waiting} - self._by_action.keys())
+        return len({job.path for job in self._waiting} - self._serving().keys())
 
     def _capacity_with(self, workers: int) -> int:
         return self._size if workers else 0
 
-    def _idle_workers(self) -> list[SharedHandle]:
-        idle = [worker for worker in self._by_action.values() if not worker.jobs]
-        return sorted(idle, key=lambda worker: worker.heard_at)
+    def _serving(self) -> dict[str, SharedHandle]:
+        """The busy workers that take further jobs, by action."""
+        return {worker.action: worker for worker in self._supervisor.busy if not worker.retired}
 
     # Handing out jobs.
 
@@ -85,33 +76,24 @@ class SharedPool(BasePool[SharedHandle]):
         batches = defaultdict[str, list[Job]](list)
         for job in self._waiting:
             batches[job.path].append(job)
-        self._waiting = []
+        self._waiting, serving = [], self._serving()
         for action, jobs in batches.items():
-            worker = self._by_action.get(action) or self._assign_spare(action)
+            worker = serving.get(action) or self._supervisor.take(action)
             room = len(worker.free_slots) if worker else 0
             if worker and room:
                 self._give(worker, jobs[:room])
             self._waiting += jobs[room:]
 
-    def _assign_spare(self, action: str) -> SharedHandle | None:
-        if worker := self._supervisor.take_spare(action):
-            for idle in self._idle_workers()[:-IDLE_WORKERS]:
-                self._supervisor.dismiss(idle)
-            self._by_action[action] = worker
-            self._supervisor.want_one_spare_less()
-        return worker
-
     def _give(self, worker: SharedHandle, jobs: list[Job]) -> None:
+        if not worker.jobs_given:
+            self._supervisor.want_one_spare_less()
         if not worker.jobs:
-            self._supervisor.busy.add(worker)
-            worker.deadline = math.inf
             self._share_connections()
         given = [worker.give(job, worker.free_slots.pop()) for job in jobs]
         worker.send((Order.RUN, [(each.slot, each.job.pack()) for each in given]))
         self._supervisor.set_deadline(worker, min(worker.deadline, *[each.deadline for each in given]))
         worker.jobs_given += len(jobs)
-        if worker.jobs_given >= limits.WORKER_JOBS:
-            self._retire(worker)
+        worker.retired |= worker.jobs_given >= limits.WORKER_JOBS
 
     def _order(self, worker: SharedHandle, order: int, value: object = None) -> None:
         worker.send((order, value))
@@ -135,10 +117,6 @@ class SharedPool(BasePool[SharedHandle]):
                 worker.connection_limit = limit
                 self._order(worker, Order.LIMIT_CONNECTIONS, limit)
 
-    def _retire(self, worker: SharedHandle) -> None:
-        if self._by_action.get(worker.action) is worker:
-            del self._by_action[worker.action]
-
     # Hearing from workers.
 
     def on_message(self, worker: SharedHandle, message: Any) -> None:
@@ -156,7 +134,7 @@ class SharedPool(BasePool[SharedHandle]):
                 (self._async_actions.add if value else self._async_actions.discard)(worker.action)
                 self._has_news |= value  # the action has more slots now
             elif kind == News.RETIRING:
-                self._retire(worker)
+                worker.retired = True
                 self._order(worker, Order.RETIRED)
             elif kind == News.CONNECTIONS:
                 limit, worker.connections = value
@@ -166,11 +144,7 @@ class SharedPool(BasePool[SharedHandle]):
                 worker.blocked_at = value
                 self._kill(worker, _("The worker process was killed, because a job blocked its event loop."))
         if not worker.jobs:
-            self._supervisor.busy.discard(worker)
-            if self._by_action.get(worker.action) is worker:
-                self._supervisor.keep_idle(worker)
-            elif not worker.leaving:
-                self._supervisor.dismiss(worker)
+            self._supervisor.put_back(worker, size=0)
         self._share_connections()
 
     # Stopping jobs.
@@ -187,14 +161,13 @@ class SharedPool(BasePool[SharedHandle]):
             return
         for given in worker.jobs.values():
             if given.deadline <= now and not given.stop_reason:
-                given.deadline = (
-                    given.begun_at() or now
-                ) + given.job.seconds_allowed  # it may have begun late
+                begun_at = given.begun_at() or now  # it may have begun late
+                given.deadline = begun_at + given.job.seconds_allowed
                 if given.deadline <= now:
                     self._interrupt(worker, given, Reason.TIMEOUT.value)
         worker.deadline = min(given.deadline for given in worker.jobs.values())
         if worker.deadline <= now:  # a job has not stopped
-            self._retire(worker)
+            worker.retired = True
             worker.deadline = now + _CHECK_SECONDS
             self._kill_unless_needed(worker, now)
 

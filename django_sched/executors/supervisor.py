@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -22,6 +22,7 @@ from django_sched.executors.wire import Waker
 logger = logging.getLogger("django_sched")
 
 IDLE_SECONDS = 30.0
+IDLE_WORKERS = 64  # kept beyond the pool's size, because each action needs workers of its own
 BOOT_ATTEMPTS = 3  # before the pool says that it has a problem
 _BOOT_SECONDS = 300.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
@@ -43,10 +44,6 @@ class Listener(ABC, Generic[W]):
     @abstractmethod
     def on_deadline(self, worker: W, now: float) -> None:
         """A busy worker's deadline has come."""
-
-    @abstractmethod
-    def on_leaving(self, worker: W) -> None:
-        """It must get no further job."""
 
     @abstractmethod
     def on_death(self, worker: W) -> None:
@@ -88,6 +85,8 @@ class Supervisor(Generic[W]):
         self._pool, self._on_demand = pool, on_demand
         self.workers: set[W] = set()
         self.busy: set[W] = set()
+        self.idle: dict[W, None] = {}
+        """An ordered set, with the least recently used first."""
         self._booting: set[W] = set()
         self._spare: list[W] = []
         self._spares_wanted, self._warm_until = 0, 0.0
@@ -132,7 +131,7 @@ class Supervisor(Generic[W]):
         # Large arguments take several sends.
         self.next_deadline = 0 if worker.unsent else min(self.next_deadline, deadline)
 
-    def keep_idle(self, worker: W) -> None:
+    def _keep_idle(self, worker: W) -> None:
         self.set_deadline(worker, time.monotonic() + IDLE_SECONDS)
 
     def meet_deadlines(self, now: float) -> None:
@@ -164,22 +163,48 @@ class Supervisor(Generic[W]):
         else:
             self.dismiss(worker)
 
-    # Starting workers.
+    # Lending workers to the pool.
 
-    def take_spare(self, action: str) -> W | None:
-        if not self._spare:
+    def take(self, action: str) -> W | None:
+        """The last worker that ran this action, or else a spare. It is busy until it is put back."""
+        if worker := next((each for each in reversed(self.idle) if each.action == action), None):
+            del self.idle[worker]
+        elif self._spare:
+            worker = self._spare.pop()
+            worker.action, self.next_deadline = action, 0  # another may have to take its place
+        else:
             return None
-        worker = self._spare.pop()
-        worker.action, self.next_deadline = action, 0  # another may have to take its place
+        self.busy.add(worker)
+        worker.deadline = math.inf
         return worker
 
-    def want_spares(self, count: int) -> None:
-        self._spares_wanted, self._warm_until = count, time.monotonic() + IDLE_SECONDS
-        if count > len(self._spare) + len(self._booting):
+    def put_back(self, worker: W, size: int) -> None:
+        """It has no job left. `size` is how many workers the pool keeps besides `IDLE_WORKERS`."""
+        self.busy.discard(worker)
+        if worker.retired:
+            self.dismiss(worker)
+            return
+        self.idle[worker] = None
+        self._keep_idle(worker)
+        if len(self.idle) > IDLE_WORKERS + max(size - len(self.busy), 0):
+            self.dismiss(next(iter(self.idle)))
+
+    def warm(self, wanted: Mapping[str, int], most: int) -> None:
+        """Have these many workers ready for each action: idle ones, and up to `most` spares."""
+        lacking = dict(wanted)
+        for worker in reversed(self.idle):
+            if lacking.get(worker.action):
+                lacking[worker.action] -= 1
+                self._keep_idle(worker)
+        self._spares_wanted = min(sum(lacking.values()), most)
+        self._warm_until = time.monotonic() + IDLE_SECONDS
+        if self._spares_wanted > len(self._spare) + len(self._booting):
             self.next_deadline = 0
 
     def want_one_spare_less(self) -> None:
         self._spares_wanted = max(self._spares_wanted - 1, 0)
+
+    # Starting workers.
 
     def start_workers(self, needed: int, now: float) -> int:
         """Start the workers that jobs wait for, and the spares. Returns how many there is no room for."""
@@ -215,7 +240,7 @@ class Supervisor(Generic[W]):
         worker.pid = pid
         self._booting.remove(worker)
         self._spare.append(worker)
-        self.keep_idle(worker)
+        self._keep_idle(worker)
         if (
             self.failures.ceiling is not None
             and len(self.workers) - len(self._booting) > self.failures.ceiling
@@ -277,10 +302,10 @@ class Supervisor(Generic[W]):
         """Give it no further job, and kill it if it is still there after this long."""
         if worker in self._spare:
             self._spare.remove(worker)
-        self._pool.on_leaving(worker)
+        self.idle.pop(worker, None)
         deadline = time.monotonic() + seconds
         self.set_deadline(worker, min(worker.deadline, deadline) if worker.leaving else deadline)
-        worker.leaving = True
+        worker.leaving = worker.retired = True
 
     def dismiss(self, worker: W) -> None:
         """Let it exit by itself, so that its threads end and its exit handlers run."""

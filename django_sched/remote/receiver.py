@@ -20,8 +20,7 @@ from django_sched.db.session import Watchdog
 from django_sched.db.sql import instant
 from django_sched.engine.owner import Control, Owner, process_name
 from django_sched.engine.tick import Agenda, Tick
-from django_sched.executors.pool import Pool
-from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.pool import Pool, ProcessPool
 from django_sched.models import Run
 from django_sched.models.command import notify
 from django_sched.models.database import batched, utcnow

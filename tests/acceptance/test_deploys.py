@@ -7,7 +7,7 @@ import pytest
 from django.db import connections
 
 from django_sched import api
-from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.pool import ProcessPool
 from django_sched.models import Node, Run, Task
 from django_sched.models.database import alias
 from tests.bad_rows import locked

@@ -10,7 +10,7 @@ import psutil
 from django.db import OperationalError, connection
 
 from django_sched.executors.messages import Job, SharedLimits
-from django_sched.executors.process_pool import ProcessPool
+from django_sched.executors.pool import ProcessPool
 from django_sched.executors.shared_pool import SharedPool
 from tests.waiting import wait_for
 

@@ -9,7 +9,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection
 
-from django_sched.executors import process_pool
+from django_sched.executors import supervisor
 from django_sched.rules.states import SNOOZED
 from tests.executors.pools import DrivenPool, end_session, is_gone, job
 from tests.waiting import wait_for
@@ -89,7 +89,7 @@ def test_no_more_workers_keep_a_connection_than_can_run_at_once(pool):
 
 
 def test_the_least_recently_used_idle_worker_makes_room(monkeypatch):
-    monkeypatch.setattr(process_pool, "IDLE_WORKERS", 1)
+    monkeypatch.setattr(supervisor, "IDLE_WORKERS", 1)
     with DrivenPool(1) as pool:
         kept, evicted = pool.result("pid"), pool.result("", **of("change_process"))
         pool.result("pid")
