@@ -117,7 +117,7 @@ def has_job_state(connection: Any) -> bool:
     tenants = sys.modules.get("django_tenants.utils")
     if tenants and getattr(connection, "schema_name", None) not in (None, tenants.get_public_schema_name()):
         return True
-    return _may_be_in_transaction(connection)
+    return connection.ran_raw_sql or _may_be_in_transaction(connection)
 
 
 def _may_be_in_transaction(connection: Any) -> bool:

@@ -133,7 +133,7 @@ class PostgreSQL(Vendor):
 
     def may_have_written(self) -> bool:
         with suppress(Error):  # a transaction gets an id only when it writes
-            return bool(self._query("SELECT pg_current_xact_id_if_assigned() IS NOT NULL")[0])
+            return bool(self.run("SELECT pg_current_xact_id_if_assigned() IS NOT NULL").fetchone()[0])
         return True
 
     # The loop's connection.

@@ -99,7 +99,7 @@ def test_a_transaction_left_in_a_plain_jobs_own_thread_fails_the_run(pool, how):
 
 
 @pytest.mark.parametrize("name", ["close_in_transaction", "close_in_transaction_async"])
-@pytest.mark.parametrize("how", ["atomic", "old connections"])
+@pytest.mark.parametrize("how", ["atomic", "old connections", "after an error"])
 def test_closing_a_connection_with_uncommitted_writes_fails_the_run(pool, name, how):
     assert "rolled back" in pool.run("", how, **of(name)).error
     assert not Group.objects.exists()

@@ -4,12 +4,13 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group, Permission
-from django.db import close_old_connections, connection, transaction
+from django.db import DatabaseError, close_old_connections, connection, transaction
 from django.db.models.expressions import RawSQL
 
 _SET = {
@@ -137,6 +138,9 @@ def close_in_transaction(how):
             connection.close()
     else:
         _leave_open()
+        if how == "after an error":
+            with suppress(DatabaseError):
+                connection.cursor().execute("SELECT nothing")
         close_old_connections()
 
 
