@@ -182,9 +182,8 @@ class Watchdog:
             self._waited += tick  # not read from a clock: time in which this process was frozen is no wait
             if self._waited > self._patience and self._hang_up():
                 logger.warning("The database has not answered for %g s; reconnecting.", self._patience)
-                self._patience = min(
-                    2 * self._patience, max(LONGEST_PATIENCE, self._patience)
-                )  # it may only be slow
+                # It may only be slow.
+                self._patience = min(2 * self._patience, max(LONGEST_PATIENCE, self._patience))
 
     def _hang_up(self) -> bool:
         with suppress(AttributeError, OSError, self._connection.Database.Error):  # not connected just now

@@ -21,8 +21,6 @@ from django_sched.rules.states import SNOOZED, Reason
 from django_sched.runtime.context import CurrentRun, Interrupted, ProgressReport, Skip, Snooze, exception_of
 from django_sched.runtime.middleware import Stack, needs_thread
 
-__all__ = ["Interrupted", "execute", "execute_async", "log_failure", "runs_on_loop", "traceback_text"]
-
 logger = logging.getLogger("django_sched.job")
 
 Resolve = Callable[[str, bool], actions.Action]
@@ -65,18 +63,18 @@ def execute(
     return call.outcome
 
 
-def runs_on_loop(action: actions.Action) -> bool:
-    """Whether the action can share an event loop, and the threads of its queries, with other runs."""
+def runs_on_loop(job: Job) -> bool:
+    """Whether the job can share an event loop, and the threads of its queries, with other runs."""
     try:
-        return action.is_async and not needs_thread()
-    except ValidationError:  # bad middleware, which `execute` reports
+        return actions.resolve(job.path, job.is_as_enqueued).is_async and not needs_thread()
+    except ValidationError:  # a bad action or bad middleware, which `execute` reports
         return False
 
 
 async def execute_async(
     job: Job, on_progress: ProgressReport | None = None, on_error: ErrorReport = log_failure
 ) -> Outcome:
-    """The same for an action that `runs_on_loop`, as a task. Cancelling the task passes through."""
+    """The same for a job that `runs_on_loop`, as a task. Cancelling the task passes through."""
     with _Call(job, on_progress, on_error, shared=True, task=asyncio.current_task()) as call:
         action, args, kwargs = call.prepare(actions.resolve)
         start = partial(action.start, *args, **kwargs)

@@ -6,6 +6,7 @@ imports Django, `project` and the workers only when it needs them.
 `multiprocessing` cannot do this job: it imports `__main__` again, and refuses to work in a daemon process.
 """
 
+import ctypes
 import gc
 import os
 import select
@@ -15,8 +16,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import NoReturn
 
 from django_sched.executors import wire
 
@@ -34,7 +33,7 @@ def command(entry: str, *arguments: object) -> tuple[list[str], dict[str, str]]:
     return [sys.executable, "-u", "-c", code], {**os.environ, _PATH: os.pathsep.join(map(str, sys.path))}
 
 
-def forked(control: int, lifeline: int) -> NoReturn:
+def forked(control: int, lifeline: int) -> None:
     """Be the launcher, in a fork of a process that has the project loaded."""
     with _until_exit(2):
         os.setsid()
@@ -42,19 +41,21 @@ def forked(control: int, lifeline: int) -> NoReturn:
             os.dup2(nothing.fileno(), 0)
         wire.tie_to_pool(lifeline)
         _serve(control, lifeline, _preloaded_worker())
-    os._exit(0)
 
 
 def launch(control: int, lifeline: int, settings: int, preload: bool) -> None:
     """Be the launcher, in a fresh interpreter."""
     wire.tie_to_pool(lifeline)
     if not preload:
-        _serve(control, lifeline, partial(_spawn, settings))
+        _serve(control, lifeline, lambda ends: _exec("spawned", [settings, *ends]))
         return
     os.set_inheritable(control, False)
     try:
+        from django_sched.executors import project
+
         _load(settings)
-        _restart_unless_forks_work(control, lifeline, settings)
+        if not project.can_fork():
+            _exec("launch", [control, lifeline, settings], False)  # become a bare launcher
         os.close(settings)
         work = _preloaded_worker()
     except BaseException:
@@ -79,10 +80,7 @@ def spawned(settings: int, *descriptors: int) -> None:
 def _adopt_orphans() -> None:
     """Become the parent of what descendants leave behind. A container's first process may not reap them."""
     if sys.platform == "linux":
-        with suppress(ImportError):
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
 def _load(settings: int) -> None:
@@ -92,14 +90,6 @@ def _load(settings: int) -> None:
     project.preload()
     gc.collect()
     gc.freeze()  # or each worker's collector would copy every shared page
-
-
-def _restart_unless_forks_work(control: int, lifeline: int, settings: int) -> None:
-    """Become a bare launcher, if that is what the project needs."""
-    from django_sched.executors import project
-
-    if not project.can_fork():
-        _exec("launch", [control, lifeline, settings], False)
 
 
 def _preloaded_worker() -> Callable[[wire.Ends], None]:
@@ -124,10 +114,6 @@ def _preloaded_worker() -> Callable[[wire.Ends], None]:
                 ProcessWorker(directory, ends, channel).serve()
 
     return work
-
-
-def _spawn(settings: int, ends: wire.Ends) -> None:
-    _exec("spawned", [settings, *ends])
 
 
 def _exec(entry: str, descriptors: list[int], *arguments: object) -> None:

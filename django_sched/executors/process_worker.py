@@ -7,7 +7,6 @@ import contextvars
 import os
 import signal
 import sys
-import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -19,9 +18,10 @@ from django.utils.translation import gettext as _
 from django_sched import conf, limits
 from django_sched.actions import COMMAND_PREFIX
 from django_sched.executors import capture, isolation, wire
-from django_sched.executors.execute import Interrupted, execute, log_failure, traceback_text
+from django_sched.executors.execute import execute, log_failure, traceback_text
 from django_sched.executors.messages import AfterJob, Job, Outcome, error_text
 from django_sched.rules.states import Reason
+from django_sched.runtime.context import Interrupted
 
 if sys.platform != "win32":
     import resource
@@ -46,7 +46,6 @@ class ProcessWorker:
 
         self._first_memory = wire.peak_memory()
         self._first_children = _children_usage()
-        self._first_threads = set(threading.enumerate())
 
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
@@ -138,9 +137,7 @@ class ProcessWorker:
 
     def _has_new_threads(self) -> bool:
         """Whether the job left a thread running, other than the daemon threads that libraries keep."""
-        if threading.active_count() == 1:
-            return False
-        threads = [each for each in threading.enumerate() if not (each.daemon or each in self._first_threads)]
+        threads = [each for each in self._threads.started.copy() if not each.daemon]
         if threads:
             threads[-1].join(0.02)  # an async job's own thread ends just after the job
         return any(thread.is_alive() for thread in threads)

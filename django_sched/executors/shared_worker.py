@@ -24,23 +24,16 @@ from types import FrameType
 from typing import Any
 
 from asgiref.sync import SyncToAsync
-from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from django_sched import actions, conf, limits
+from django_sched import conf, limits
 from django_sched.actions.kinds import report_cancelled, task_names
 from django_sched.executors import capture, isolation, wire
-from django_sched.executors.execute import (
-    Interrupted,
-    execute,
-    execute_async,
-    log_failure,
-    runs_on_loop,
-    traceback_text,
-)
+from django_sched.executors.execute import execute, execute_async, log_failure, runs_on_loop, traceback_text
 from django_sched.executors.messages import Job, News, Order, Outcome, SharedLimits, error_text
 from django_sched.executors.shared_threads import AsyncDatabase, OrmCalls, Threads
 from django_sched.rules.states import Reason
+from django_sched.runtime.context import Interrupted
 
 _WATCH_SECONDS = 0.2
 _POLL_SECONDS = 0.01
@@ -150,9 +143,8 @@ class SharedWorker:
         self._threads.run([lambda: None])  # a process that can have no thread must fail before it is ready
         self._channel.send(self._pid)
         while not self._closing:
-            with suppress(
-                SystemExit, KeyboardInterrupt
-            ):  # from a task that a job started; the job sees it too
+            # These come from a task that a job started. The job sees them too.
+            with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
         wire.finalize()
 
@@ -226,7 +218,7 @@ class SharedWorker:
         if not self._is_async:
             self._status.begin(running.slot)
         if self._is_async is None:
-            self._is_async = _is_async(running.job)
+            self._is_async = runs_on_loop(running.job)
             self._news.put((News.IS_ASYNC, 0, self._is_async))
         if self._is_async:
             self._status.clear(running.slot)
@@ -432,13 +424,6 @@ def _cancelled(job: Job, error: BaseException) -> Outcome:
     return Outcome(job, Reason.ERROR.value, datetime.now(UTC), timedelta(), text)
 
 
-def _is_async(job: Job) -> bool:
-    try:
-        return runs_on_loop(actions.resolve(job.path, job.is_as_enqueued))
-    except ValidationError:  # `execute` reports it
-        return False
-
-
 def _current_run_id() -> int | None:
     running = _running.get()
     return running.job.run_id if running and not running.ended else None
@@ -462,9 +447,8 @@ def _or_exit(work: Callable[[], None]) -> None:
 def _calls(frame: FrameType | None) -> list[FrameType]:
     """A thread's frames from the job's code inward."""
     frames = []
-    while (
-        frame and frame.f_globals is not globals() and frame.f_globals is not vars(isolation)
-    ):  # further out, a fork has its parent's frames
+    # Further out than these two modules, a fork has its parent's frames.
+    while frame and _module(frame) not in (__name__, isolation.__name__):
         frames.append(frame)
         frame = frame.f_back
     return list(dropwhile(_is_ours, reversed(frames)))
