@@ -62,6 +62,10 @@ def test_a_session_that_is_changed_without_a_cursor_is_not_passed_on(pool, how):
     assert pool.result("", how, 101, **of("mark_through")) == pool.result("", how, 102, **of("mark_through"))
 
 
+def test_an_async_job_with_its_own_loop_leaves_no_connection(pools):
+    assert [pools["default"].result("", **of("are_earlier_connections_closed")) for _ in "ab"] == [[], [True]]
+
+
 def test_iterators_that_wait_for_a_semaphore_do_not_deadlock(shared):
     Group.objects.bulk_create(Group(name=name) for name in "abc")
     assert results(shared, [job("", **of("iterate_in_turns")) for _ in range(30)]) == [list("abc")] * 30

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group, Permission
-from django.db import DatabaseError, close_old_connections, connection, transaction
+from django.db import DatabaseError, close_old_connections, connection, connections, transaction
 from django.db.models.expressions import RawSQL
 
 _SET = {
@@ -66,6 +66,16 @@ async def mark_twice(number):
 
 async def mark_in_thread(number):
     return await asyncio.to_thread(mark, number)
+
+
+_opened = []
+
+
+async def are_earlier_connections_closed():
+    closed = [each.connection is None for each in _opened]
+    await Group.objects.acount()
+    _opened.append(await sync_to_async(connections.__getitem__)("default"))
+    return closed
 
 
 _few = asyncio.Semaphore(2)
