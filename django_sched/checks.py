@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django_sched import conf
 from django_sched.declarations import find
 from django_sched.models.validation import group_warning
-from django_sched.remote import backends
+from django_sched.remote import load_backend
 from django_sched.services import channels
 from django_sched.vendors import vendor_of
 
@@ -43,7 +43,7 @@ def check_executors(**kwargs: Any) -> list[checks.CheckMessage]:
     errors: list[checks.CheckMessage] = []
     for name, entry in values.remote_executors.items():
         try:
-            backends.load(name, entry)
+            load_backend(name, entry)
         except ImproperlyConfigured as error:
             errors.append(checks.Error(str(error), id="django_sched.E020"))
     return errors

@@ -32,7 +32,7 @@ from django_sched.rules.states import (
     WaitingFor,
 )
 from django_sched.rules.timing import INSTANT
-from django_sched.vendors.base import to_json
+from django_sched.vendors import to_json
 
 LEFT_OUT_ON_PURPOSE = (Reason.PREREQUISITE_SKIPPED, Reason.NOTHING_FAILED)
 INPUTS_ARE_OPEN = (WaitingFor.PREREQUISITE, WaitingFor.TIME, WaitingFor.TURN)

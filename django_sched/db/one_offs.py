@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django_sched.db.sql import Sql, Values, to_json
 from django_sched.models import Run, RunKey, Task
 from django_sched.models.database import batched
-from django_sched.vendors.base import Insert, quoted
+from django_sched.vendors import Insert, quoted
 
 PLAIN = (
     "task_id",

@@ -19,8 +19,7 @@ from django_sched import conf
 from django_sched.db import Store
 from django_sched.db.sql import SingleTripBatch, WriteBatch
 from django_sched.models.database import alias, writing
-from django_sched.vendors import vendor_of
-from django_sched.vendors.base import LOCK_WAIT
+from django_sched.vendors import LOCK_WAIT, vendor_of
 
 if TYPE_CHECKING:
     from django_sched.executors.wire import Waker

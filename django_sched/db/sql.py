@@ -21,9 +21,7 @@ from django.utils.translation import gettext as _
 from django_sched import limits
 from django_sched.models import Run
 from django_sched.models.database import alias, batched
-from django_sched.vendors import vendor_of
-from django_sched.vendors.base import MICROSECOND, Insert, Model, Update, Values, to_json
-from django_sched.vendors.postgresql import PostgreSQL
+from django_sched.vendors import MICROSECOND, Insert, Model, PostgreSQL, Update, Values, to_json, vendor_of
 
 __all__ = [
     "Columns",

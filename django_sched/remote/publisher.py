@@ -12,7 +12,7 @@ from django_sched import conf
 from django_sched.db.runs import SentRuns
 from django_sched.db.sql import Sql
 from django_sched.models.database import utcnow
-from django_sched.remote import backends
+from django_sched.remote import Backend, load_backend
 from django_sched.rules.timing import READ_AHEAD
 from django_sched.services.base import Service, stop
 
@@ -129,7 +129,7 @@ class Publisher(Service):
         self._wake_loop = wake_loop
         self._lease = conf.get().lease.total_seconds()
         self._outbox = Outbox(self._lease)
-        self._backend: backends.Backend | None = None
+        self._backend: Backend | None = None
         self._is_down = False
 
     def offer(self, runs: int, *, leading: bool) -> None:
@@ -164,7 +164,7 @@ class Publisher(Service):
 
     def _deliver(self) -> None:
         try:
-            self._backend = self._backend or backends.load(self._executor, self._entry)
+            self._backend = self._backend or load_backend(self._executor, self._entry)
         except ImproperlyConfigured as error:
             self._refuse(str(error))
             return

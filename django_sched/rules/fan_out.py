@@ -11,7 +11,7 @@ from django_sched.rules.rows import Ending, RunRow, WaitReason
 from django_sched.rules.states import UNFINISHED, Reason, State
 from django_sched.text.results import Marker, ResultNotStored
 from django_sched.text.user_input import quoted
-from django_sched.vendors.base import to_json
+from django_sched.vendors import to_json
 
 
 class Result(NamedTuple):

@@ -11,7 +11,7 @@ from django_sched import schedules
 from django_sched.rules import locks
 from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import ScheduleSpec, ScheduleState, SkippedRange
-from django_sched.vendors.base import to_json
+from django_sched.vendors import to_json
 
 
 class TaskRow(NamedTuple):

@@ -17,7 +17,7 @@ from django_sched.db import session
 from django_sched.db.tasks import TaskStore
 from django_sched.models import Command, Node, Run, Task
 from django_sched.models.database import utcnow, writing
-from django_sched.remote import backends, receiver
+from django_sched.remote import load_backend, receiver
 from django_sched.services.reporting import QueueService
 from tests.testapp.brokers import TASKS, ListBackend
 from tests.testapp.jobs import basic, remote
@@ -89,7 +89,7 @@ def test_a_broker_gets_only_the_options_that_its_transport_takes(monkeypatch, tm
     app = Celery(set_as_current=False, fixups=[], broker=f"sqla+sqlite:///{tmp_path}/broker.sqlite3")
     monkeypatch.setattr(f"{BROKERS}.usable", app)
 
-    with backends.load("far", {"BACKEND": "celery", "APP": f"{BROKERS}:usable"}).connect() as send:
+    with load_backend("far", {"BACKEND": "celery", "APP": f"{BROKERS}:usable"}).connect() as send:
         send("far")
 
     with app.connection_for_read() as broker:

@@ -14,7 +14,7 @@ from django_sched import api, testing
 from django_sched.backend import SchedBackend
 from django_sched.models import Run, Task
 from django_sched.models.database import alias
-from django_sched.remote import backends
+from django_sched.remote import load_backend
 from django_sched.text.results import ResultNotStored
 from tests.testapp import backported, queued
 from tests.testapp.queued import PACKAGE, double, echo, misbehave, third_time
@@ -223,7 +223,7 @@ def test_the_admin_shows_such_a_task_as_sound_and_gives_it_options(admin_client)
 
 def test_the_executor_for_django_tasks_refuses_this_back_end():
     with pytest.raises(ImproperlyConfigured, match="cannot send runs to itself"):
-        backends.load("remote", {"BACKEND": "django_tasks"})
+        load_backend("remote", {"BACKEND": "django_tasks"})
 
 
 def test_a_retry_by_hand_belongs_to_the_same_result(clock):

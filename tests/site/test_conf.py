@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.utils import ConnectionHandler
 
 from django_sched import conf
-from django_sched.vendors.sqlite import missing_sqlite_options
+from django_sched.vendors import missing_sqlite_options
 
 SAFE = {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL;"}
 
