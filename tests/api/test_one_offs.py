@@ -99,7 +99,9 @@ def test_a_site_without_time_zones_passes_naive_times(remind, settings):
         ({"kwargs": {"value": "x" * limits.ARGUMENT_BYTES}}, "kwargs", "limit"),
     ],
 )
-def test_bad_input_is_named_and_stores_nothing(arguments, field, cause):
+def test_bad_input_is_named_and_stores_nothing(arguments, field, cause, settings):
+    if cause == "no time zone":
+        settings.USE_TZ = True  # without it, such a time is valid
     task = api.add("@manual", basic.echo)
     kept = api.run_at(task, DAY, key="kept")
     with pytest.raises(ValidationError) as refusal:
