@@ -169,14 +169,20 @@ class RunStore:
             by_step[instant(row.scheduled_for), step_key].append(row)
         return {step: by_step[step.scheduled_for, step.key] for step in steps}
 
+    def count_open_parts(self, step: RunRow) -> int:
+        same_time = Run.objects.filter(task=step.task.id, scheduled_for=step.scheduled_for)
+        return same_time.parts_of(step.key).filter(finished_at=None).count()
+
     def _by_keys(self, select: str, task_id: int, runs: list[RunRow], keys: set[str]) -> list[Any]:
         """The task's rows with these keys, at the times of these runs, and perhaps some in between."""
-        rows, times = [], [run.scheduled_for for run in runs]
+        rows, times = [], sorted({run.scheduled_for for run in runs})
+        # Only with one time can the index go straight to each key.
+        when, bounds = ("= %s", times) if len(times) < 2 else ("BETWEEN %s AND %s", [times[0], times[-1]])
         for batch in batched(sorted(keys), KEYS_AT_ONCE):
             rows += self.sql.select(
-                f"""{select} WHERE task_id = %s AND r.scheduled_for BETWEEN %s AND %s
+                f"""{select} WHERE task_id = %s AND r.scheduled_for {when}
                 AND "key" IN ({", ".join(["%s"] * len(batch))}) ORDER BY attempt""",
-                [task_id, min(times), max(times), *batch],
+                [task_id, *bounds, *batch],
             )
         return rows
 

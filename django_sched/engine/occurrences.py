@@ -20,6 +20,8 @@ from django_sched.rules.states import NEVER_RAN, Reason, State, Trigger
 from django_sched.rules.timing import INSTANT, SkippedRange
 
 RUNS_PER_STEP = 2_500
+MANY_PARTS = 200
+"""The parts of a larger step are only counted until all have ended, because each sweep looks at it."""
 PIPELINE_BACKLOG, TOTAL_BACKLOG = 5_000, 30_000
 """With this many unfinished runs in its pipeline, or in all, a catch-up waits before it makes more."""
 
@@ -119,6 +121,10 @@ class Occurrences:
         return left
 
     def _fan_out(self, steps: list[RunRow], left: list[RunRow]) -> None:
+        for step in (large := [step for step in steps if (step.parts or 0) > MANY_PARTS]):
+            step.open_parts = self.runs.count_open_parts(step)
+        if not (steps := [step for step in steps if not (step.open_parts and step in large)]):
+            return
         attempts = self.runs.of_steps(steps)
         sources = self.runs.sources_of([step for step in steps if step.parts is None])
         for step in steps:

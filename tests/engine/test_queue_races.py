@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 
 from django_sched import api
+from django_sched.engine import occurrences
 from django_sched.engine.runner import Runner
+from django_sched.rules import fan_out
 from tests.world import START
 
 NOW = timedelta(0)
@@ -75,3 +77,22 @@ def test_a_follower_whose_input_ended_under_a_clock_that_was_ahead_starts(world,
     world.finish("first")
     put_the_clock_right(world, how)
     assert world.names_running() == ["follower"]
+
+
+def test_the_parts_of_a_large_fan_out_are_not_all_read_again_while_some_are_unfinished(world, monkeypatch):
+    monkeypatch.setattr(occurrences, "MANY_PARTS", 5)
+    world.add("parts", "@after", for_each=(source := world.add("list")))
+    world.instant["list"], world.results["list"], world.workers = "", lambda job: [*range(6)], 1
+    api.run_at(source, NOW)
+    world.settle()
+    _step, *parts = world.runs("parts")
+
+    with mock.patch.object(fan_out, "gather", wraps=fan_out.gather) as gather:
+        world.settle(sweep=True)
+        for part in parts[1:]:
+            api.cancel(part)
+        world.settle()
+        assert not gather.called
+    world.finish("parts")
+
+    assert world.runs("parts")[0].reason == "part_failed"
