@@ -9,7 +9,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from copy import copy
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 from types import EllipsisType
@@ -18,6 +17,7 @@ from uuid import UUID
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
+from django.db.models.base import ModelState
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
@@ -42,7 +42,7 @@ Runnable = Task | int | str | Callable[..., Any]
 
 KEY_COLUMNS = ("scheduled_for", "attempt", "state", "parts", "due_at", "sent_at", "finished_at")
 REMEMBERED_TASKS = 1_000
-BLANK = Run(trigger=Trigger.ONE_OFF.value)
+BLANK = vars(Run(trigger=Trigger.ONE_OFF.value))
 YEAR_FIRST = re.compile(r"\d{4}-")
 TIME_OF_DAY = re.compile(r"\d\d?:[\d:.]+")
 PART_NUMBER = re.compile(r"\[\d+\]$")
@@ -252,14 +252,15 @@ def _new_run(target: Target, at: datetime, key: str, args: Any, kwargs: Any, fie
         target.task, args, kwargs, key=key, fans_out=target.fans_out, enqueued=is_enqueued
     )
     fields["own_kwargs"] = fields["own_kwargs"] or {}  # with or without arguments, it speaks only for itself
-    run = copy(BLANK)  # several times quicker than a new one
-    vars(run).update(fields, task_id=target.task.pk, scheduled_for=at, key=key)
+    run = Run.__new__(Run)  # with so many fields, `Run()` would take a third of `enqueue_many`'s time
+    vars(run).update(BLANK | fields, task_id=target.task.pk, scheduled_for=at, key=key, _state=ModelState())
     run.join_lane()
     return run
 
 
 def _options(priority: int | None, by: str) -> dict[str, Any]:
-    check_by(by)
+    if by != "":
+        check_by(by)
     is_whole = isinstance(priority, int) and not isinstance(priority, bool)
     if priority is not None and not (is_whole and abs(priority) < 2**31):
         raise ValidationError({"priority": _("Use a whole number, such as 5, of at most nine digits.")})

@@ -25,6 +25,7 @@ PLAIN = (
 )
 JSON = ("args", "kwargs", "own_args", "own_kwargs", "enqueued")
 NEW_RUN = Insert(Run, (*PLAIN, *JSON), key_length=4)
+FROM_TASK = f"{NEW_RUN.into} SELECT {', '.join(['%s'] * len(NEW_RUN.columns))} FROM {{task}} t"
 BATCH_ROWS, BATCH_CHARACTERS = 10_000, 4_000_000
 
 
@@ -40,6 +41,7 @@ class Target(NamedTuple):
 class OneOffStore:
     def __init__(self) -> None:
         self.sql = Sql()
+        self.sql.connection.close_if_health_check_failed()  # as Django does before a request's first query
 
     def read_task(self, id_or_name: int | str) -> Target | None:
         rows = self.sql.select(
@@ -66,9 +68,7 @@ class OneOffStore:
 
     def add_if_unchanged(self, run: Run, target: Target) -> bool:
         """Store the run, unless its task has been written since it was read. It is one statement."""
-        select = f"SELECT {', '.join(['%s'] * len(NEW_RUN.columns))} FROM {{task}} t"
-        where = f"id = %s AND {self.sql.vendor.ROW_VERSION} = %s"
-        statement = f"{NEW_RUN.into} {select} WHERE {where} RETURNING id"
+        statement = f"{FROM_TASK} WHERE id = %s AND {self.sql.vendor.ROW_VERSION} = %s RETURNING id"
         return self._saved(run, *self.sql.column(statement, [*_values(run), run.task_id, target.version]))
 
     def add_many(self, runs: list[Run]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -33,6 +34,7 @@ def alias() -> str:
     return router.db_for_write(task_model())
 
 
+@cache
 def task_model() -> "type[Task]":
     """`Task`, for the modules that `models/task.py` itself imports."""
     return apps.get_model("django_sched", "Task")
