@@ -33,6 +33,8 @@ BEGIN = START + 65 * DAY + timedelta(seconds=7)  # a Thursday; New York's clocks
 # `clean` follows `load`, `total` needs all the runs of one of those two, and `report` follows `total`.
 TASKS = ["load", "clean", "total", "report"]
 LEADERS = {"clean": "load", "report": "total"}
+JOINED = ["clean", "report"]
+"""What `join` follows. The stories leave that task itself alone."""
 SCHEDULES = {
     "load": ["0 */6 * * *", "0 */4 * * *", "30 2,14 * * *", "0 2 * * *", "@every 8h"],
     "total": ["0 0 * * *", "0 6 * * *", "0 0,12 * * *"],
@@ -99,6 +101,8 @@ class Site:
                 fields["after"] = [api.Wait(fields["after"], delay="2h", needs="all")]
             api.add(action=note, name=name, timezone="UTC", **fields)
             world.instant[name], world.results[name] = "", lambda job: job.run_id
+        api.add("@after", note, name="join", timezone="UTC", after=JOINED)
+        world.instant["join"] = ""
 
     def play(self, steps):
         for step in steps:
@@ -220,7 +224,7 @@ def check_a_backfill_leaves_no_gap(site):
 
 
 def check_nothing_is_repeated(site):
-    for name in TASKS:
+    for name in [*TASKS, "join"]:
         runs = site.scheduled(name)
         asked = defaultdict(list)
         for run in runs:
@@ -258,6 +262,18 @@ def check_inputs_cover_the_period(site):
         site.done["periods covered"] += 1
 
 
+def check_the_join_takes_the_latest_inputs(site):
+    for run in site.scheduled("join"):
+        for name in JOINED if run.state == "completed" else ():
+            used, others = site.runs[calls[run.pk].results[name]], site.scheduled(name)
+            assert used in others and used.scheduled_for <= run.scheduled_for, (
+                f"{show(run)} used {show(used)}"
+            )
+            newer = [each for each in others if used.scheduled_for < each.scheduled_for <= run.scheduled_for]
+            assert not [show(each) for each in newer if each.pk < run.pk], f"{show(run)} used {show(used)}"
+            site.done["inputs joined"] += 1
+
+
 def check_own_arguments_speak_only_for_their_run(site):
     own = [run for run in site.runs.values() if run.kwargs]
     for run in own:
@@ -275,6 +291,7 @@ CHECKS = [
     check_a_backfill_leaves_no_gap,
     check_nothing_is_repeated,
     check_inputs_cover_the_period,
+    check_the_join_takes_the_latest_inputs,
     check_own_arguments_speak_only_for_their_run,
 ]
 
@@ -299,5 +316,5 @@ def test_each_period_is_worked_on_once_and_with_the_right_inputs(settings):
         done += site.done
 
     assert done.keys() >= {*EDITS, *TROUBLES, *OTHERS}
-    assert done["intervals met"] > 100 and done["periods covered"] > 20
+    assert done["intervals met"] > 100 and done["periods covered"] > 20 and done["inputs joined"] > 20
     assert done["periods rerun"] and done["pruned runs"] and done["runs backfilled"] and done["runs retried"]
