@@ -13,6 +13,7 @@ from django_sched.db.session import POLL, Watchdog
 from django_sched.engine import recorder
 from django_sched.engine.owner import Control, Owner
 from django_sched.engine.planner import Planner
+from django_sched.engine.ready import Rates
 from django_sched.engine.tick import Agenda, Tick
 from django_sched.executors.pool import Pool
 from django_sched.models.command import notify
@@ -156,7 +157,8 @@ class Loop:
         if self._store.tasks.is_held():
             self.planner = None
         elif not self.planner:
-            self.planner = Planner(tick, self._local, by_clock=self._by_clock)
+            rates = Rates(conf.get().rate_limits, self.runner.seconds_running)
+            self.planner = Planner(tick, self._local, rates, by_clock=self._by_clock)
 
     def _lead(self, tick: Tick) -> None:
         if tick.quarantine.after_failure:

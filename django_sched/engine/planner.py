@@ -53,7 +53,7 @@ class Planner:
     In each tick: `note_changes`, `plan`, `take` the runs to start, and `drop_stale_tasks`. It reads no clock.
     """
 
-    def __init__(self, tick: Tick, local: Collection[str], *, by_clock: bool) -> None:
+    def __init__(self, tick: Tick, local: Collection[str], rates: Rates, *, by_clock: bool) -> None:
         """`local` names the executors that run jobs here. Without `by_clock`, nothing comes due."""
         self._by_clock, self._now = by_clock, tick.now
         self._remote = conf.get().remote_executors.keys() - local
@@ -61,7 +61,7 @@ class Planner:
         self._resolver, self._rows = _resolver(tick), WaitingRows(tick.store.sql)
         self._set_aside: Container[int] = ()
         # These outlast a restart, because the rows do not hold them.
-        self._places = Places(conf.get().group_limits, conf.get().rate_limits)
+        self._places = Places(conf.get().group_limits, rates)
         self._took_over_at: datetime | None = None
         self._waits: dict[int, datetime] = {}
         """Since when runs have waited for their prerequisites."""
@@ -224,7 +224,8 @@ class Planner:
         now = tick.now
         if now < self._now - BLINK:  # the clock was set back
             self._now = self._watching_since = self._blind_since = now
-            self._waits, self._places.rates, self._took_over_at = {}, Rates(conf.get().rate_limits), None
+            self._waits, self._took_over_at = {}, None
+            self._places.rates.clear()
             self._empty_memory()
         self._now = now
         self.drop_stale_tasks(tick)

@@ -26,11 +26,15 @@ class Rates:
 
     A run counts from when it is taken until a whole window after its job has started. So if remote workers
     are slow to claim five runs under "5/s", no sixth is sent meanwhile, and they cannot start in a bunch.
+    The same goes for local workers that are slow to boot, of which `seconds_running` tells.
     """
 
-    def __init__(self, limits: Mapping[str, conf.Rate]) -> None:
-        self.limits = limits
-        self._starts = {group: IndexedHeap[StartKey, datetime]() for group in limits}
+    def __init__(self, limits: Mapping[str, conf.Rate], seconds_running: Callable[[int, int], float]) -> None:
+        self.limits, self._seconds_running = limits, seconds_running
+        self.clear()
+
+    def clear(self) -> None:
+        self._starts = {group: IndexedHeap[StartKey, datetime]() for group in self.limits}
 
     def is_full(self, group: str) -> bool:
         return group in self.limits and self.room(group) <= 0
@@ -50,9 +54,11 @@ class Rates:
         return group in self.limits and self._starts[group].key_of(key) == NOT_YET
 
     def expire(self, now: datetime) -> None:
-        for starts in self._starts.values():
+        for group, starts in self._starts.items():
             while (at := starts.first_key()) and at <= now:
-                starts.pop()
+                key = starts.pop()
+                if (left := self.limits[group].seconds - self._seconds_running(*key)) > 0.001:
+                    starts.put(key, now + timedelta(seconds=left))
 
     def next_room(self) -> datetime | None:
         times = (starts.first_key() for group, starts in self._starts.items() if self.is_full(group))
@@ -72,9 +78,9 @@ class Places:
     A run keeps its place until it has ended, even if its task is deleted or set aside.
     """
 
-    def __init__(self, limits: Mapping[str, int], rates: Mapping[str, conf.Rate]) -> None:
-        self._limits, self.rates = limits, Rates(rates)
-        self.limited = {*limits, *rates}
+    def __init__(self, limits: Mapping[str, int], rates: Rates) -> None:
+        self._limits, self.rates = limits, rates
+        self.limited = {*limits, *rates.limits}
         self._places: dict[int, Place] = {}
         self._taken, self._locks = Counter[str](), dict[str, int]()
         self._deadlines: dict[int, datetime] = {}

@@ -1,6 +1,7 @@
 """Claims, starts, watches and records the runs that one process owns."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -141,6 +142,13 @@ class Runner:
             return (name, kind), count - busy[name, kind]
 
         return FreeWorkers(total, slots)
+
+    def seconds_running(self, run_id: int, snoozes: int) -> float:
+        """How long ago this call of a run's job began. It is infinite for one that this process lacks."""
+        owned = self._owned.get(run_id)
+        if not owned or owned.run.snoozes != snoozes or owned.outcome:
+            return math.inf
+        return self._pools[owned.slot[0]].seconds_running(run_id)
 
     def warm(self, actions: Mapping[str, Mapping[str, int]]) -> None:
         """For each executor, how many jobs of each action are about to come."""

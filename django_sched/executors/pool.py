@@ -68,6 +68,9 @@ class Pool(Protocol):
     def stop(self, run_id: int, reason: str) -> None:
         """Interrupt a job, and kill it after `KILL_GRACE`. The first reason given is the outcome's."""
 
+    def seconds_running(self, run_id: int) -> float:
+        """How long ago the job began. Zero if it has not, or has ended."""
+
     def snapshots(self) -> list[Snapshot]:
         """The running jobs whose output or progress has changed since the last call."""
 
@@ -161,6 +164,11 @@ class BasePool(Listener[W]):
                 self._interrupt(worker, worker.jobs[run_id], str(reason))
             if self._thread:
                 self._wake()
+
+    def seconds_running(self, run_id: int) -> float:
+        with self._lock:
+            begun = [each.jobs[run_id].begun_at() for each in self._supervisor.busy if run_id in each.jobs]
+        return time.monotonic() - begun[0] if any(begun) else 0
 
     def snapshots(self) -> list[Snapshot]:
         with self._lock:

@@ -1,5 +1,6 @@
 """Takes the real loop's ticks in the test's own thread, and jumps to the next time with something to do."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -75,6 +76,9 @@ class InlinePool:
 
     def withdraw(self) -> list[Job]:
         return []
+
+    def seconds_running(self, run_id: int) -> float:
+        return math.inf  # its jobs begin as they are claimed
 
     def snapshots(self) -> list[Snapshot]:
         return []

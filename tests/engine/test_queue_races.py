@@ -96,3 +96,15 @@ def test_the_parts_of_a_large_fan_out_are_not_all_read_again_while_some_are_unfi
     world.finish("parts")
 
     assert world.runs("parts")[0].reason == "part_failed"
+
+
+def test_a_job_counts_for_its_rate_from_when_its_worker_begins_it(world, settings):
+    settings.SCHED = {**settings.SCHED, "RATE_LIMITS": {"psp": "1/s"}}
+    api.enqueue_many(world.add("a", group="psp"), [{}, {}])
+    booted = START + timedelta(seconds=1.5)
+    world.pool.seconds_running = lambda run_id: max((world.now - booted).total_seconds(), 0)
+
+    world.advance("2400ms")
+    assert len(world.starts) == 1
+    world.advance("200ms")
+    assert len(world.starts) == 2
