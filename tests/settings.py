@@ -56,9 +56,11 @@ def database(alias):
     config = env.db("DATABASE_URL", default="sqlite://:memory:")
     # A file, because other processes must see it; named by process, so that two suites can run at once.
     name = f"test_sched_{alias}_{os.getpid()}"
+    options = {**config.get("OPTIONS", {}), **env.json("DATABASE_OPTIONS", {})}
     if "sqlite" in config["ENGINE"]:
         name = str(Path(tempfile.gettempdir(), f"{name}.sqlite3"))
-    options = {**config.get("OPTIONS", {}), **env.json("DATABASE_OPTIONS", {})}
+    if "DATABASE_URL" not in env:
+        options.setdefault("init_command", "PRAGMA synchronous=OFF")  # it need not survive a power cut
     return {**config, "OPTIONS": options, "TEST": {"NAME": name}}
 
 

@@ -113,7 +113,7 @@ class Workers:
             print(process.log()[-10_000:])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")  # the fault tests would take them for orphans
 def workers(worker_env, tmp_path_factory):
     with ExitStack() as stack:
         shared = Workers(worker_env, tmp_path_factory.mktemp("workers"), stack)
