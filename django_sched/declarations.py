@@ -23,7 +23,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, schedules
 from django_sched.actions.loading import load_module
-from django_sched.editing import pauses
+from django_sched.editing import writer
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
 from django_sched.editing.scheduled import TaskRef, Use, Wait, latest_use, uses
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar, get_task, write
@@ -33,6 +33,7 @@ from django_sched.models.declaration import completed, edge_values, values_of
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import parsed_schedule
 from django_sched.rules import graph
+from django_sched.text.user_input import sentences
 from django_sched.vendors import vendor_of
 
 
@@ -84,7 +85,7 @@ def find() -> Found:
                 raise ValidationError(_("Another declaration has this name. Give each its own name=."))
             found.tasks[name] = _checked(name, use, names_by_path)
         except ValidationError as error:
-            found.invalid += [(name, text) for text in _sentences(error)]
+            found.invalid += [(name, text) for text in sentences(error)]
     _put_in_order(found)
     return found
 
@@ -159,12 +160,6 @@ def _prerequisite(task: Any, names_by_path: dict[str, list[str]]) -> str:
     if not names:
         raise ValidationError(_("%s is neither a task's name nor a scheduled function.") % _path(task))
     return names[0]
-
-
-def _sentences(error: ValidationError) -> list[str]:
-    if not hasattr(error, "error_dict"):
-        return error.messages
-    return [f"{name}: {text}" for name, texts in error.message_dict.items() for text in texts]
 
 
 def _put_in_order(found: Found) -> None:
@@ -337,8 +332,8 @@ def _store(declared: Declared, stored: Stored) -> None:
             for name in declaration.overridden_fields():
                 del values[name]
             if "enabled" not in values and not (task.enabled or task.paused_with or declaration.retired):
-                # Use that a person paused it, which would no longer show if the code came to agree.
-                pauses.pause(Task.objects.filter(pk=task.pk), pauses.NAME)
+                # Record that a person paused it, which would no longer show if the code came to agree.
+                writer.pause(Task.objects.filter(pk=task.pk), writer.BY_NAME)
             if declaration.retired:  # it comes back as it was, unless only the code has changed `enabled`
                 enabled = task.enabled or declaration.paused_by_retirement
                 values["enabled"] = (

@@ -17,7 +17,7 @@ from django.db.models import QuerySet, prefetch_related_objects
 from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
-from django_sched.editing import checking, pauses, writer
+from django_sched.editing import checking, writer
 from django_sched.editing.scheduled import Action, Duration, Options
 from django_sched.editing.scheduled import TaskRef as TaskRef
 from django_sched.editing.writer import Conflict, Edit, find_tasks, get_calendar
@@ -144,13 +144,13 @@ def resume(task: TaskRef) -> None:
 
 def remove_all(tasks: Tasks = ..., *, tag: Tags = ..., group: Group = ...) -> int:
     """Disable every task, or these, or those with a tag or group. Returns how many changed."""
-    return pauses.pause(*_chosen(tasks, tag, group))
+    return writer.pause(*_chosen(tasks, tag, group))
 
 
 def resume_all(tasks: Tasks = ..., *, tag: Tags = ..., group: Group = ..., retired: bool = False) -> int:
     """Undo `remove_all`. Retired tasks are enabled only if asked. Returns how many changed."""
     chosen, scope = _chosen(tasks, tag, group)
-    return pauses.resume(chosen if retired else chosen.exclude(declaration__retired=True), scope)
+    return writer.resume(chosen if retired else chosen.exclude(declaration__retired=True), scope)
 
 
 def delete(task: Tasks = ..., *, tag: Tags = ...) -> int:
@@ -161,7 +161,7 @@ def delete(task: Tasks = ..., *, tag: Tags = ...) -> int:
 
 
 def _chosen(tasks: Tasks, tag: Tags, group: Group = ...) -> tuple[QuerySet[Task], str]:
-    """The tasks that meet all the conditions, and the request's scope for `pauses`."""
+    """The tasks that meet all the conditions, and the request's scope for `writer.pause`."""
     for name, selector in {"task": tasks, "tag": tag, "group": group}.items():
         if selector is None:
             raise ValidationError(_("The %s is None. To select without it, leave it out.") % name)
@@ -173,10 +173,10 @@ def _chosen(tasks: Tasks, tag: Tags, group: Group = ...) -> tuple[QuerySet[Task]
     if group_name:
         chosen = chosen.filter(group=group_name)
     if tasks is ...:
-        return chosen, json.dumps([group_name, tags]) if group_name or tags else pauses.ALL
+        return chosen, json.dumps([group_name, tags]) if group_name or tags else writer.ALL_TASKS
     if isinstance(tasks, QuerySet) and tasks.model is Task and not tasks.query.is_sliced:
-        return chosen.filter(pk__in=tasks.values("pk")), pauses.NAME
-    return chosen.filter(pk__in=[task.pk for task in writer.get_tasks(tasks)]), pauses.NAME
+        return chosen.filter(pk__in=tasks.values("pk")), writer.BY_NAME
+    return chosen.filter(pk__in=[task.pk for task in writer.get_tasks(tasks)]), writer.BY_NAME
 
 
 def list_tasks(*, tag: Tags = ...) -> list[Task]:

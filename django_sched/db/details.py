@@ -62,7 +62,7 @@ class RunDetails(NamedTuple):
             failed = run.attempts().filter(attempt__range=(run.attempt - run.retries_used, run.attempt - 1))
             last = failed.exclude(snoozes=0, woken_call=None).only("wakes", "snoozes").last()
             wakes = [wake for wake in (last.wakes or ()) if wake["call"] >= last.snoozes] if last else []
-        return (wakes[-1]["value"], wakes[-1]["by"]) if wakes else None
+        return (wakes[0]["value"], wakes[0]["by"]) if wakes else None
 
     def prerequisites(self) -> dict[str, Ending | None]:
         """By task name. None for a prerequisite that has no run for this one."""

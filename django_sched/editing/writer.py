@@ -15,6 +15,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, connections, models
+from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched.editing.scheduled import TaskRef, Wait
@@ -87,7 +88,7 @@ def get_tasks(tasks: Iterable[TaskRef] | TaskRef) -> list[Task]:
     return [found[key] for key in keys]
 
 
-def find_tasks(keys: Collection[Any], among: models.QuerySet[Task] | None = None) -> dict[Any, Task]:
+def find_tasks(keys: Collection[Any], among: QuerySet[Task] | None = None) -> dict[Any, Task]:
     """The tasks that have these ids or exact names, by id or name."""
     tasks, check = Task.objects.all() if among is None else among, StorageCheck()
     ids = {key for key in keys if isinstance(key, int) and 0 < key < 2**63}
@@ -240,7 +241,7 @@ def _wanted_edges(edits: Collection[Edit]) -> Edges:
     return edges
 
 
-def _stored_edges(task_ids: Collection[int], among: models.QuerySet[Dependency]) -> Edges:
+def _stored_edges(task_ids: Collection[int], among: QuerySet[Dependency]) -> Edges:
     edges: Edges = {pk: {} for pk in task_ids}
     for ids in batched(task_ids):
         for edge in read(among.filter(task__in=ids)):
@@ -280,7 +281,7 @@ def _rewire(wanted: Edges, existing: Collection[int]) -> None:
     Dependency.objects.bulk_create(added.values(), BATCH_ROWS)
 
 
-def delete(tasks: models.QuerySet[Task]) -> int:
+def delete(tasks: QuerySet[Task]) -> int:
     """Delete tasks with their runs, unless other tasks depend on them. Returns how many."""
     with writing(), connections[alias()].cursor() as cursor:
         ids: list[int] = []
@@ -310,3 +311,44 @@ def refuse_dependents(ids: set[int]) -> None:
             names += " " + _("and %d more") % (len(others) - NAMES_SHOWN)
         message = _("Nothing was deleted, because of dependents: %s. Change or delete those first.")
         raise ValidationError(message % names)
+
+
+# Pausing and resuming tasks, so that resuming many undoes only the matching pause.
+#
+# `Task.paused_with` holds the scope of the pausing request: `BY_NAME`, `ALL_TASKS`, or a group and tags.
+# A task that two requests have paused is marked `stays_paused`. Only its own scope or its name resumes it.
+
+BY_NAME = "name"
+ALL_TASKS = "all"
+
+
+def pause(tasks: QuerySet[Task], scope: str) -> int:
+    """Returns how many were running."""
+    with writing():
+        paused = tasks.filter(enabled=False).exclude(paused_with=scope)
+        if scope == BY_NAME:
+            _set(paused.exclude(paused_with=""), stays_paused=True)
+            _set(paused, paused_with=scope)
+        else:
+            _set(paused.filter(stays_paused=False), stays_paused=True)
+            _set(paused.filter(paused_with=ALL_TASKS), paused_with=scope)
+        ids = _set(tasks.filter(enabled=True), enabled=False, paused_with=scope, stays_paused=False)
+        notify(tasks=ids)
+    return len(ids)
+
+
+def resume(tasks: QuerySet[Task], scope: str) -> int:
+    """Returns how many were resumed."""
+    if scope != BY_NAME:
+        tasks = tasks.filter(Q(stays_paused=False) | Q(paused_with=scope))
+    with writing():
+        ids = _set(tasks.filter(enabled=False), enabled=True, restarted_at=utcnow())
+        notify(tasks=ids)
+    return len(ids)
+
+
+def _set(tasks: QuerySet[Task], **values: Any) -> list[int]:
+    ids = list(tasks.order_by("pk").values_list("pk", flat=True))
+    for batch in batched(ids):
+        Task.objects.filter(pk__in=batch).update(**values)
+    return ids

@@ -205,7 +205,7 @@ class Task(Readable):
     # The deadlines that had passed before it was set or changed, or the task was resumed, do not count.
     deadline_since = InstantField(default=utcnow, null=True, editable=False)
     restarted_at = InstantField(_("schedule counted from"), default=utcnow, editable=False)
-    # How it was paused: see `pauses`.
+    # How it was paused: see `editing.writer.pause`.
     paused_with = models.TextField(blank=True, default="", db_default="", editable=False)
     stays_paused = models.BooleanField(default=False, db_default=False, editable=False)
 

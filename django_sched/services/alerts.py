@@ -9,13 +9,13 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
 from django_sched import conf
 from django_sched.engine.tick import Event
-from django_sched.models import Alert, AlertCandidate, Hold, Run, Task
-from django_sched.models.database import batched, utcnow
+from django_sched.models import Alert, AlertCandidate, Hold, Node, Run, Task
+from django_sched.models.database import DatabaseTime, batched, utcnow
 from django_sched.models.locks import brief_waits
 from django_sched.models.run import RunQuerySet
 from django_sched.rules.states import Reason, State
@@ -54,7 +54,6 @@ class AlertService(Service):
         self._failing_tasks: set[int] = set()
         self._next_poll = 0.0
         self.senders = [outbox.Sender(channel) for channel in channels()]
-        self._has_dropped_old = False
 
     def run(self) -> None:
         for sender in self.senders:
@@ -82,15 +81,18 @@ class AlertService(Service):
         holds.hold_if_copy()
         if Hold.objects.exists():
             return POLL
-        if not self._has_dropped_old:  # those of URLs that have been taken out of the settings
-            Alert.objects.exclude(channel__in=[sender.channel.key for sender in self.senders]).delete()
-            self._has_dropped_old = True
         self._update_streaks()
-        waiting = set(outbox.due().values_list("channel", flat=True).distinct())
+        left = Max("claimed_until") - DatabaseTime()
+        claims = dict(outbox.unsent().values_list("channel").annotate(left=left))
         for sender in self.senders:
-            if sender.channel.key in waiting:
+            if sender.channel.key in claims:
                 sender.expect()
-        return self._until_next_poll()
+        # Their URLs have been taken out of the settings, unless another scheduler's settings are newer.
+        unknown = claims.keys() - {sender.channel.key for sender in self.senders}
+        if unknown and Node.objects.alive().filter(remote=False).count() <= 1:
+            Alert.objects.filter(channel__in=unknown).delete()
+        delays = [seconds for seconds in claims.values() if seconds > 0]  # a claim's sender may have died
+        return min(self._next_poll - time.monotonic(), RETRY_TASK if self._failing_tasks else POLL, *delays)
 
     def _update_streaks(self) -> None:
         with self._lock:
@@ -106,10 +108,6 @@ class AlertService(Service):
             text = "The alerts of task %d cannot be stored, and will be tried again: %s"
             warn_once(text, task_id, str(errors[task_id]))
         self._failing_tasks = set(errors)
-
-    def _until_next_poll(self) -> float:
-        seconds = self._next_poll - time.monotonic()
-        return min(seconds, RETRY_TASK) if self._failing_tasks else seconds
 
 
 def update(succeeded: Collection[int] = (), *, check_all: bool = False) -> dict[int, Exception]:
@@ -132,10 +130,14 @@ def update(succeeded: Collection[int] = (), *, check_all: bool = False) -> dict[
 
 
 def store(alerts: Collection[Alert]) -> None:
-    """Store a copy of each alert for each channel that its task is addressed to. Only mail gets `details`."""
+    """Copy each alert to its task's channels, unless they have its streak. Only mail gets `details`."""
     rows, addressed = [], _channels_of({alert.task_id for alert in alerts})
+    streaks = Alert.objects.filter(task__in=[each.task_id for each in alerts if each.ongoing], ongoing=True)
+    told = set(streaks.values_list("task", "kind", "channel"))
     for alert in alerts:
         for key in addressed.get(alert.task_id, ()):
+            if (alert.task_id, alert.kind, key) in told:
+                continue
             row = copy(alert)
             row.channel = key
             if key == Alert.MAIL:
@@ -166,7 +168,7 @@ def _record_trouble(task_ids: list[int]) -> None:
 
 
 def _failed(runs: RunQuerySet) -> Iterator[Alert]:
-    """Extend or end the streaks of these runs' tasks. Yields at most one new alert for each task."""
+    """Extend or end the streaks of these runs' tasks. Yields an alert for the channels that have none."""
     failures = defaultdict[int, list[tuple[datetime, int]]](list)
     for run in _final_failures(runs):
         failures[run.task].append((run.finished_at, run.id))
@@ -180,7 +182,6 @@ def _failed(runs: RunQuerySet) -> Iterator[Alert]:
             new[task_id] = later
         else:
             extended.append(Alert(pk=pk, failed_at=max(failed_at, failures[task_id][-1][0])))
-            new.pop(task_id, None)
     Alert.objects.bulk_update(extended, ["failed_at"])
     Alert.objects.filter(pk__in=ended).update(ongoing=None)
     for run in Run.objects.filter(pk__in=[theirs[0][1] for theirs in new.values()]).only(*DESCRIBED):

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import unquote
 
 from django.conf import settings
@@ -34,22 +34,7 @@ class NotSent(Exception):
     """Its text has no part of a URL."""
 
 
-class Channel(Protocol):
-    key: str
-    """What its alerts have in `Alert.channel`."""
-    name: str
-
-    def addressed(self, tasks: QuerySet[Task]) -> QuerySet[Task]:
-        """Those of these tasks whose alerts it gets."""
-
-    def messages(self, alerts: QuerySet[Alert]) -> Iterable[list[int]]:
-        """The ids of these alerts, grouped by the message that they share."""
-
-    def send(self, alerts: list[Alert]) -> None:
-        """Send one message, or raise."""
-
-
-def channels() -> list[Channel]:
+def channels() -> "list[Channel]":
     return [Mail(), *urls(conf.get().alert_urls)]
 
 
@@ -162,6 +147,11 @@ class Url:
         if not message:
             raise NotSent(_("Apprise cannot read this URL."))
         raise NotSent(_without_secrets(" ".join(complaints), url) or _("Apprise gave no cause."))
+
+
+Channel = Mail | Url
+"""Its alerts have its `key` in `Alert.channel`. It gets those of the tasks that are `addressed` to it, groups
+their ids into `messages`, and can `send` one of those or raise."""
 
 
 def _keep_out_of_log(record: logging.LogRecord) -> bool:

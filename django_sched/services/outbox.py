@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from django.db import connections
@@ -20,7 +21,8 @@ logger = logging.getLogger("django_sched")
 
 # In seconds:
 SEND_TIMEOUT = 60.0
-CLAIM = 120.0
+CLAIM, RENEW = 10.0, 2.0
+"""A sender renews its claim while it waits for a server. If it is killed, another soon sends its alerts."""
 SHORTEST_GAP, LONGEST_GAP = 1.0, 300.0
 QUIET = 60.0
 """Each quiet spell of this length halves the gap."""
@@ -42,7 +44,7 @@ class Sender(Service):
         self._newest_late: int | None = None
 
     def expect(self) -> None:
-        """Call when the channel has alerts that are due."""
+        """Call when the channel has alerts to send."""
         self._has_work = True
         self.wake()
 
@@ -68,9 +70,13 @@ class Sender(Service):
         return self._next_message - time.monotonic()
 
 
+def unsent() -> QuerySet[Alert]:
+    alerts = Alert.objects.filter(Q(mailed=False) | Q(ongoing=None))
+    return alerts.filter(~Exists(Hold.objects.all()))  # a hold may begin between two messages
+
+
 def due() -> QuerySet[Alert]:
-    unsent = Alert.objects.filter(Q(mailed=False) | Q(ongoing=None), claimed_until__lt=DatabaseTime())
-    return unsent.filter(~Exists(Hold.objects.all()))  # a hold may begin between two messages
+    return unsent().filter(claimed_until__lt=DatabaseTime())
 
 
 def deliver(channel: Channel) -> bool:
@@ -86,7 +92,7 @@ def _deliver(channel: Channel, ids: list[int]) -> bool:
     columns = ("kind", "text", "ongoing", "mailed", "task__name", "task__alert_emails")
     if not (alerts := list(claimed.select_related("task").only(*columns))):
         return False
-    if error := send(channel, alerts):
+    if error := send(channel, alerts, lambda: _write(claimed, ids, claimed_until=DatabaseTime() + CLAIM)):
         logger.error(
             "Could not send %d alerts to %s, and will try again: %r", len(alerts), channel.name, error
         )
@@ -113,7 +119,9 @@ def _write(alerts: QuerySet[Alert], ids: list[int], **values: object) -> None:
             warn_once("Alert %d cannot be written, and will be tried again: %s", pk, str(error))
 
 
-def send(channel: Channel, alerts: list[Alert]) -> BaseException | None:
+def send(
+    channel: Channel, alerts: list[Alert], renew: Callable[[], None] = lambda: None
+) -> BaseException | None:
     """Send one message, and return its error. Its thread can be left behind if a server never answers."""
     sent = Future[None]()
 
@@ -128,4 +136,9 @@ def send(channel: Channel, alerts: list[Alert]) -> BaseException | None:
             connections.close_all()  # a back end may queue mail in the database
 
     threading.Thread(target=call, name=f"django_sched {channel.name}", daemon=True).start()
-    return sent.exception() if wait([sent], SEND_TIMEOUT).done else TimeoutError("no answer")
+    end = time.monotonic() + SEND_TIMEOUT
+    while not wait([sent], min(RENEW, SEND_TIMEOUT)).done:
+        if time.monotonic() >= end:
+            return TimeoutError("no answer")
+        renew()
+    return sent.exception()

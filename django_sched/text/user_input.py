@@ -80,6 +80,13 @@ def moment(typed: str | date, zone: tzinfo, day_at: time = time.min) -> datetime
     )
 
 
+def sentences(error: ValidationError) -> list[str]:
+    """The error's messages, each after the name of its field if it has one."""
+    if not hasattr(error, "error_dict"):
+        return error.messages
+    return [f"{name}: {text}" for name, texts in error.message_dict.items() for text in texts]
+
+
 def quoted(text: object) -> str:
     """Someone's input, short and printable enough for a message."""
     short = Truncator(str(text)[:200]).chars(80, truncate="…")

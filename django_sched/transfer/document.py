@@ -24,7 +24,7 @@ from django_sched.models.tags import clean_tags
 from django_sched.models.task import FIELDS, default_overlap
 from django_sched.models.validation import ESCAPED_NUL, PERIOD, localized
 from django_sched.text.durations import format_duration
-from django_sched.text.user_input import as_text, quoted, tidy
+from django_sched.text.user_input import as_text, quoted, sentences, tidy
 from django_sched.transfer.storing import Entry, Progress, Waits, stored_waits
 
 FORMAT = "django_sched"
@@ -118,7 +118,7 @@ def _calendars(records: Any, version: int) -> dict[str, Calendar]:
             if calendars.setdefault(calendar.name, calendar) is not calendar:
                 raise ValidationError(_("Two calendars have this name."))
         except ValidationError as error:
-            causes = [_("calendar %d") % number + f": {text}" for text in error.messages]
+            causes = [_("calendar %d") % number + f": {text}" for text in sentences(error)]
             raise ValidationError([_("Nothing was imported."), *causes]) from None
     return calendars
 

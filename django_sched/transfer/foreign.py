@@ -22,7 +22,7 @@ from django_sched.models.database import utcnow
 from django_sched.rules.states import Overlap
 from django_sched.schedules.cron import WEEKDAY, Field, ranges
 from django_sched.text.durations import format_duration
-from django_sched.text.user_input import quoted
+from django_sched.text.user_input import quoted, sentences
 from django_sched.transfer.storing import Entry, Item, Outcome
 
 NAME_LENGTH = Task._meta.get_field("name").max_length or 0
@@ -112,8 +112,7 @@ def _entry(draft: Draft, group: str | None) -> Entry:
     try:
         check(task, ())
     except ValidationError as error:
-        causes = [f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items()]
-        raise ValidationError(causes) from None
+        raise ValidationError(sentences(error)) from None
     if given != [task.args, task.kwargs]:
         raise ValidationError(
             _("JSON would change its arguments to %s.") % json.dumps([task.args, task.kwargs])

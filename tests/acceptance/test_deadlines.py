@@ -96,7 +96,6 @@ def test_a_leader_that_is_killed_at_the_deadline_neither_loses_nor_repeats_the_a
     wait_for(lambda: utcnow() >= at + timedelta(seconds=3))
     leader.kill()
     leader.wait()
-    Alert.objects.update(claimed_until=0)  # if it had begun to mail, spare the wait for its claim
     assert list(mailed(1)) == ["first report"]
 
     pipeline("second", in_seconds(2), basic.skip)

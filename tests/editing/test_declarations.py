@@ -55,6 +55,15 @@ def check(code):  # noqa: F811
     return check
 
 
+def test_a_declared_deadline_is_watched_and_a_deploy_changes_it(deploy):
+    for deadline, hour in (("'by 6am'", 6), ("'7 hours'", 7)):
+        with testing.Clock(f"2030-03-0{hour} 00:00Z") as clock:
+            source = job("report", f'"@daily", timezone="UTC", deadline={deadline}')
+            assert deploy(source.replace("return 'report'", "raise ValueError")) == []
+            clock.advance("1d8h")
+            assert (clock.late[-1].deadline.hour, overridden("report")) == (hour, [])
+
+
 def test_declarations_become_tasks_and_the_functions_stay_plain(deploy):
     deploy(
         job("last", '"@after", after="middle"'),

@@ -14,7 +14,8 @@ from django.views.debug import ExceptionReporter
 
 from django_sched import api, conf, testing
 from django_sched.checks import check_alert_urls, check_settings
-from django_sched.models import Alert, Task
+from django_sched.models import Alert, Node, Task
+from django_sched.models.database import DatabaseTime, utcnow
 from django_sched.services import alerts, outbox
 from django_sched.services.channels import channels
 from tests.commands import sched
@@ -185,6 +186,26 @@ def test_the_alerts_of_a_url_that_was_taken_out_are_dropped(server, use):
     alerts.AlertService().step()
     deliver()
     assert (Alert.objects.count(), server.tries) == (1, ["slack"])
+
+
+def test_a_scheduler_with_older_settings_leaves_a_new_urls_alerts_to_its_peer(server, use):
+    use(server.hook("hook"))
+    note(testing.run(add()))
+    for name in ("old", "new"):
+        Node.objects.create(pk=name, started_at=utcnow(), seen=DatabaseTime())
+    use()
+    alerts.AlertService().step()
+    assert Alert.objects.count() == 1
+
+
+def test_a_url_that_is_added_during_a_streak_hears_of_its_next_failure(server, use, mailoutbox):
+    task = add(alert_emails="a@example.com")
+    note(testing.run(task))
+    use(server.hook("hook"))
+    for _failure in range(2):
+        note(testing.run(task))
+        deliver()
+    assert (len(server.got("hook")), len(mailoutbox)) == (1, 1)
 
 
 def test_a_late_alert_does_not_wait_for_the_gap_but_its_retry_does(server, use, monkeypatch):

@@ -1,9 +1,11 @@
 import threading
+from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
 from django.core.mail import EmailMessage
+from django.db.models import F
 
 from django_sched import api, testing
 from django_sched.engine import recorder
@@ -182,6 +184,26 @@ def test_what_another_scheduler_is_sending_is_left_until_its_claim_ends(task, su
     assert subjects() == []
     Alert.objects.update(claimed_until=DatabaseTime() - 1)
     assert subjects() == ['Task "nightly": failed']
+
+
+def test_a_claim_is_short_and_lasts_for_as_long_as_its_sender_lives(task, monkeypatch):
+    note(testing.run(task))
+    lengths, waited = [], outbox.wait
+
+    def slow_server(futures, timeout):
+        lengths.append(Alert.objects.values_list(F("claimed_until") - DatabaseTime(), flat=True).get())
+        Alert.objects.update(claimed_until=0)  # as if the time had passed
+        return waited(futures if len(lengths) > 1 else [Future()], timeout if len(lengths) > 1 else 0)
+
+    monkeypatch.setattr(outbox, "wait", slow_server)
+    outbox.deliver(channels.Mail())
+    assert [0 < length <= 10 for length in lengths] == [True, True]
+
+
+def test_a_new_leader_looks_again_when_the_claim_of_a_killed_one_ends(task):
+    note(testing.run(task))
+    Alert.objects.update(claim="theirs", claimed_until=DatabaseTime() + 8)
+    assert 0 < AlertService().step() <= 8
 
 
 def test_a_burst_of_successes_costs_no_query_per_run(django_assert_max_num_queries):

@@ -37,6 +37,16 @@ def fail_when_woken():
     raise ValueError(wait()[0])
 
 
+def be_contradicted():
+    value, _by = wait()
+    api.wake(api.current_run().id, "yes")
+    raise ValueError(value)
+
+
+def wait_for_item(item):
+    return wait()
+
+
 def charge(amount=1):
     return int(amount)
 
