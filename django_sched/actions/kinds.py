@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from types import AsyncGeneratorType, GeneratorType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from asgiref.sync import ThreadSensitiveContext, iscoroutinefunction
@@ -22,7 +22,6 @@ from django_sched.runtime.context import current_run
 
 COMMAND_PREFIX = "manage:"
 EMPTY: Any = inspect.Parameter.empty
-_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 @dataclass(frozen=True)
@@ -155,13 +154,8 @@ class Function(Action):
         if self._is_celery_task:
             return import_module("django_sched.actions.celery").apply(self._target, args, kwargs)
         if self._library:
-            result = Attempt(self._target, current_run(), args, kwargs).call()
-        else:
-            result = self._target(*args, **kwargs)
-        # A decorator without `functools.wraps` hides a generator function from the check on save.
-        if isinstance(result, _GENERATORS) and result.__name__ != "<genexpr>":
-            raise TypeError(_("%s is a generator: calling it ran none of its code.") % result.__name__)
-        return result
+            return Attempt(self._target, current_run(), args, kwargs).call()
+        return self._target(*args, **kwargs)
 
 
 def _parameters(function: Callable[..., Any], signature: inspect.Signature) -> list[Parameter]:

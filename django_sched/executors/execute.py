@@ -132,11 +132,9 @@ class _Call:
     def __exit__(self, kind: object, raised: BaseException | None, frames: object) -> bool:
         error = exception_of(self.value if raised is None else raised)
         try:
-            if raised is None and error is None:
+            if error is None:
                 limit = limits.SOURCE_RESULT_BYTES if self._job.is_source else limits.RESULT_BYTES
                 self.outcome = self._outcome("", result=result_json(self.value, limit))
-            elif error is None:
-                self.outcome = self._outcome("")
             elif self._is_interruption(raised):
                 error = error if isinstance(error, Interrupted) else Interrupted()
                 return False

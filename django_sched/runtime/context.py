@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from importlib import import_module
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, connections
+from django.utils.translation import gettext as _
 
 from django_sched.text.durations import parse_duration
 from django_sched.text.results import ResultNotStored
@@ -24,6 +26,7 @@ T = TypeVar("T")
 ProgressReport = Callable[[int, int | None], None]
 
 MISSING = "missing"
+_NOT_YET_RUN = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 class Interval(NamedTuple):
@@ -172,11 +175,8 @@ class CurrentRun:
         in_context = partial(copy_context().run, checked)  # so that it is traced as the caller is
         if self.shared:
             return _shared_thread.submit(_reconnecting, in_context).result()
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                return thread.submit(in_context).result()
-            finally:
-                thread.submit(connections.close_all)
+        with ThreadPoolExecutor(1) as thread:  # a worker closes a thread's connections when it ends
+            return thread.submit(in_context).result()
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -254,6 +254,10 @@ class Interrupted(KeyboardInterrupt):
 
 def exception_of(ending: object) -> BaseException | None:
     """The exception in what a job returned or raised, or None if the job succeeded."""
+    # The job forgot an `await`, or a decorator hid a generator function from the check on save.
+    if isinstance(ending, _NOT_YET_RUN) and ending.__name__ != "<genexpr>":
+        sentence = _("%s is a generator, or was not awaited: calling it ran none of its code.")
+        return TypeError(sentence % ending.__name__)
     if not isinstance(ending, BaseException) or (isinstance(ending, SystemExit) and ending.code in (0, None)):
         return None
     if isinstance(ending, BaseExceptionGroup):  # as from an asyncio.TaskGroup

@@ -12,6 +12,8 @@ from django.core.exceptions import ValidationError
 
 from django_sched import actions, testing
 from django_sched.actions import allowlist
+from django_sched.executors.execute import execute
+from tests.executors.pools import job
 
 # The library that each version of Django goes with.
 TASKS = "django.tasks" if importlib.util.find_spec("django.tasks") else "django_tasks"
@@ -200,8 +202,8 @@ def test_every_kind_runs_to_its_end(name):
 
 
 def test_a_generator_that_a_decorator_hides_does_not_count_as_having_run():
-    with pytest.raises(TypeError, match="hidden_lines is a generator"):
-        actions.resolve("store.jobs.hidden_lines")()
+    error = execute(job("", action="store.jobs.hidden_lines")).error
+    assert "TypeError: hidden_lines is a generator" in error
 
 
 def test_a_context_has_the_runs_attempt():

@@ -1,6 +1,7 @@
 """Calling a job in this process: plain, async, and beside others."""
 
 import asyncio
+import gc
 import json
 import pickle
 import threading
@@ -136,3 +137,23 @@ def test_cancelling_an_async_job_is_left_to_the_caller():
 def test_the_source_of_a_fan_out_may_return_more():
     assert json.loads(execute(job("long_list", is_source=True)).result) == long_list()
     assert "result not stored" in execute(job("long_list")).result
+
+
+async def forget_await():
+    return wait_forever()
+
+
+async def forget_iteration():
+    def work():
+        yield
+
+    return work()
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("name", ["forget_await", "forget_iteration"])
+def test_an_async_job_that_returns_its_work_undone_fails(name):
+    for outcome in (execute(job(name)), asyncio.run(execute_async(job(name)))):
+        assert outcome.reason == "error"
+        assert "ran none of its code" in outcome.error
+    gc.collect()  # so that Python warns here, and not in a later test

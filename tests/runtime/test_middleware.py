@@ -12,7 +12,7 @@ from django.contrib.auth.models import Group
 from django.core import checks
 from django.db import transaction
 
-from django_sched import actions, api, testing
+from django_sched import api, testing
 from django_sched.executors.execute import execute, execute_async, runs_on_loop
 from tests.executors.pools import job as pool_job
 
@@ -153,11 +153,11 @@ def test_what_middleware_sets_reaches_the_job_and_its_queries(use, run):
 
 def test_only_async_capable_middleware_is_entered_on_a_shared_loop(use):
     use("OnLoop", "Inner")
-    action = actions.resolve(f"{__name__}.work_async")
-    assert not runs_on_loop(action)
+    job = pool_job("", "raise", action=f"{__name__}.work_async")
+    assert not runs_on_loop(job)
     use("OnLoop")
-    assert runs_on_loop(action)
-    assert "OSError" in asyncio.run(execute_async(pool_job("", "raise", action=action.path))).error
+    assert runs_on_loop(job)
+    assert "OSError" in asyncio.run(execute_async(job)).error
     assert seen[0].startswith("Task-")
     assert seen[1:] == ["job", ("OnLoop", OSError)]
 
