@@ -4,10 +4,10 @@ import json
 from datetime import datetime
 from typing import NamedTuple
 
-from django_sched.db.sql import Sql, Values, to_json
+from django_sched.db.sql import Sql
 from django_sched.models import Run, RunKey, Task
 from django_sched.models.database import batched
-from django_sched.vendors import Insert, quoted
+from django_sched.vendors import Insert, Values, quoted, to_json
 
 PLAIN = (
     "task_id",

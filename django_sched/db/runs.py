@@ -11,13 +11,14 @@ from typing import Any
 from django.db.models import Exists, F, OuterRef, Q
 
 from django_sched import conf
-from django_sched.db.sql import Columns, Sql, Update, Values, WriteBatch, duration, instant
+from django_sched.db.sql import Columns, Sql, WriteBatch, duration, instant
 from django_sched.models import Node, Run, Start
 from django_sched.models.database import DatabaseTime, batched, pks
 from django_sched.rules.fan_out import Result, Source
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
 from django_sched.rules.timing import CLOCK_TOLERANCE
+from django_sched.vendors import Update, Values
 
 # These avoid `state`: with statistics from before a burst, PostgreSQL would walk that index for each batch.
 PENDING = "t.started_at IS NULL AND t.finished_at IS NULL"

@@ -21,22 +21,7 @@ from django.utils.translation import gettext as _
 from django_sched import limits
 from django_sched.models import Run
 from django_sched.models.database import alias, batched
-from django_sched.vendors import MICROSECOND, Insert, Model, PostgreSQL, Update, Values, to_json, vendor_of
-
-__all__ = [
-    "Columns",
-    "Locked",
-    "Model",
-    "SingleTripBatch",
-    "Sql",
-    "Stale",
-    "Update",
-    "Values",
-    "WriteBatch",
-    "duration",
-    "instant",
-    "to_json",
-]
+from django_sched.vendors import MICROSECOND, Insert, Model, PostgreSQL, Update, Values, vendor_of
 
 K = TypeVar("K", int, str)
 LOCK_POLL = 0.005

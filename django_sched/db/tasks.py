@@ -8,7 +8,7 @@ from django.conf import settings
 from django.db.models import Q
 
 from django_sched import conf, schedules
-from django_sched.db.sql import Columns, Sql, Update, Values, duration, instant
+from django_sched.db.sql import Columns, Sql, duration, instant
 from django_sched.models import Calendar, Command, Cursor, Run, SetAside, Task
 from django_sched.models.calendar import DAY_FIELDS, closed_days_text, with_old_calendar
 from django_sched.models.database import batched, pks, read
@@ -16,6 +16,7 @@ from django_sched.models.task import default_overlap
 from django_sched.rules.graph import Edge
 from django_sched.rules.rows import TaskRow
 from django_sched.rules.timing import ScheduleSpec, ScheduleState
+from django_sched.vendors import Update, Values
 
 CURSOR = ("task_id", *ScheduleSpec._fields, "next_at", "last_at", "problem")
 # Neither writes `done`, because any process that ran the task may be setting it now.

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from django_sched import conf, schedules
 from django_sched.db.dependencies import DependencyResolver
 from django_sched.db.runs import WaitingRows
-from django_sched.db.sql import instant, to_json
+from django_sched.db.sql import instant
 from django_sched.db.tasks import Move
 from django_sched.engine import recorder
 from django_sched.engine.backlog import Backlog
@@ -26,6 +26,7 @@ from django_sched.rules import policies, prerequisites, timing
 from django_sched.rules.rows import LOCK_LANE, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import Reason, State, WaitingFor
 from django_sched.rules.timing import ScheduleState, SkippedRange
+from django_sched.vendors import to_json
 
 # What one tick does at most, which keeps it short however much is due.
 JUDGED_PER_STEP = 500

@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 from django.utils.translation import gettext as _
 
 from django_sched import conf
-from django_sched.db.sql import Values
 from django_sched.db.tasks import Move
 from django_sched.engine.tick import Event, Suspect, Tick
 from django_sched.executors.messages import Outcome
@@ -18,6 +17,7 @@ from django_sched.rules import policies
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow
 from django_sched.rules.states import SNOOZED, Reason, State
 from django_sched.rules.timing import is_ahead
+from django_sched.vendors import Values
 
 logger = logging.getLogger("django_sched")
 
