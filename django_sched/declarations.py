@@ -22,7 +22,7 @@ from django.db.models import prefetch_related_objects
 from django.utils.translation import gettext as _
 
 from django_sched import actions, conf, schedules
-from django_sched.actions.loading import load_module
+from django_sched.actions import load_module
 from django_sched.editing import writer
 from django_sched.editing.checking import checked_edit, checked_waits, faults, given_name
 from django_sched.editing.scheduled import TaskRef, Use, Wait, latest_use, uses

@@ -29,7 +29,6 @@ from django.core.management import BaseCommand, get_commands
 from django.db import connections
 
 from django_sched import actions, conf
-from django_sched.actions import loading
 from django_sched.executors import capture, isolation, wire
 from django_sched.runtime import middleware
 
@@ -139,7 +138,7 @@ def preload() -> None:
         with suppress(Exception, SystemExit):  # the runs that need this module will report it
             modules.append(import_module(name))
     # A command is imported afresh for each run, even if a job module has imported it.
-    loading.forget()
+    actions.forget()
     for name, app in get_commands().items():
         if app != "django_sched":
             sys.modules.pop(f"{app}.management.commands.{name}", None)

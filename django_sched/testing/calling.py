@@ -14,9 +14,8 @@ from django.db import DatabaseError, connections, transaction
 from django.test import TestCase
 
 from django_sched import actions
-from django_sched.actions import allowlist
+from django_sched.actions import allowlist, load_module
 from django_sched.actions.kinds import COMMAND_PREFIX, Function
-from django_sched.actions.loading import load_module
 from django_sched.executors.execute import execute, log_failure
 from django_sched.executors.messages import Job, Outcome, Output
 from django_sched.models import Run

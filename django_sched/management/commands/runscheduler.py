@@ -19,7 +19,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.utils import autoreload
 
 from django_sched import actions
-from django_sched.actions import allowlist, loading
+from django_sched.actions import allowlist, load_module
 from django_sched.api.scheduler import Scheduler
 from django_sched.executors import project
 from django_sched.executors.handles import LauncherHandle
@@ -150,7 +150,7 @@ def _watch() -> threading.Event:
     # It watches what this process has imported, and jobs are otherwise imported only by workers.
     for name in actions.job_modules():
         with suppress(ValidationError):
-            loading.load_module(name)
+            load_module(name)
     own = allowlist.own_apps()
     for app in apps.get_app_configs():
         if app.name in own:
