@@ -33,6 +33,12 @@ JOBS = """
         entering = Func(Value(tenant), function="enter_tenant", output_field=CharField())
         return await Task.objects.order_by().values_list(entering, flat=True).aget()
 
+    def rename_and_close(name):
+        was = sql("SHOW application_name")
+        sql(f"SET application_name = {name}")
+        connection.close()
+        return was
+
     async def increment():
         await sync_to_async(sql)("SELECT pg_advisory_lock(1)")
         value = await sync_to_async(sql)("SELECT value FROM counter")
@@ -103,6 +109,13 @@ def test_what_a_stored_function_sets_does_not_reach_other_runs(in_shared_pool):
             "FROM current_setting('shop.tenant', true) was $$"
         )
         assert [result("enter", tenant) for tenant in "abc"] == [None] * 3
+    """)
+
+
+def test_a_job_that_closes_its_connection_puts_no_session_back_in_djangos_pool(project, in_shared_pool):
+    project.write({"config.py": 'DATABASES["default"]["OPTIONS"] = {"pool": {"min_size": 1}}'})
+    in_shared_pool("""
+        assert [result("rename_and_close", name) for name in "abc"] == [""] * 3
     """)
 
 
