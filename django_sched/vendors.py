@@ -487,12 +487,10 @@ def _from_array(model: Any, names: tuple[str, ...]) -> list[str]:
 
 
 CANT_CHANGE_TRANSACTION = 1568
-_READ = re.compile(
-    r"[\s(]*(SELECT|WITH(?!.*\b(UPDATE|DELETE)\b)|SHOW|SET|EXPLAIN|SAVEPOINT|RELEASE)\b", re.I | re.S
-)
+_NOT_WRITES = ("SELECT", "(SELECT", "SET", "SAVEPOINT", "RELEASE")
 
 _written = WeakSet[Any]()
-"""The connections without `AUTOCOMMIT` whose latest transaction has written."""
+"""The connections whose latest transaction has written. It matters only without `AUTOCOMMIT`."""
 
 
 class MySQL(Vendor):
@@ -527,7 +525,12 @@ class MySQL(Vendor):
                 if not self.run(f"{find} {self.FOR_SHARE}", key).fetchone():
                     raise
                 ids.append(None)
+        _written.add(self.connection)  # `_note_writes` does not see the driver's cursor
         return ids
+
+    def insert_new(self, insert: Insert, rows: list[Values]) -> None:
+        super().insert_new(insert, rows)
+        _written.add(self.connection)
 
     def delete(self, model: Model, ids: Collection[int]) -> None:
         for pk in ids:  # given a list, it may scan the table, and wait at a row that is not committed
@@ -596,9 +599,10 @@ class MySQL(Vendor):
             return CANT_CHANGE_TRANSACTION in error.args
 
     def may_have_written(self) -> bool:
-        """It does not say. With `AUTOCOMMIT`, the job has asked for the transaction, so that counts."""
-        asked = self.connection.in_atomic_block or self.connection.settings_dict["AUTOCOMMIT"]
-        return bool(asked) or self.connection in _written
+        """It does not say. A transaction counts if the job asked for it, or ran raw SQL or an ORM write."""
+        connection = self.connection
+        asked = connection.in_atomic_block or connection.settings_dict["AUTOCOMMIT"]
+        return bool(asked or connection.ran_raw_sql) or connection in _written
 
     def watch_writes(self) -> None:
         _written.discard(self.connection)
@@ -616,7 +620,7 @@ class MySQL(Vendor):
 
 def _note_writes(execute: Any, sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
     connection = context["connection"]
-    if not _READ.match(sql):
+    if not sql.startswith(_NOT_WRITES):
         _written.add(connection)
     elif connection in _written and not MySQL(connection).in_transaction():  # the write has been committed
         _written.discard(connection)

@@ -6,6 +6,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection
 
+from django_sched.models.database import alias
 from tests.executors.pools import DrivenPool
 
 pytestmark = pytest.mark.django_db(transaction=True, databases="__all__")
@@ -32,7 +33,11 @@ def test_without_autocommit_a_job_fails_exactly_if_it_leaves_a_write():
             assert fails("write")
             assert fails("write", "read")
             assert fails("write", "commit", "write", "read")
-            assert not fails("write", "raw commit", "read")
+            assert fails("read", "driver write")
+            assert not fails("enqueue", "commit")
+            assert fails("enqueue") == (alias() == connection.alias)
+            assert not fails("write", "raw commit")
+            assert fails("write", "raw commit", "read") == (connection.vendor == "mysql")  # it cannot tell
         assert not fails("write", "commit")
         assert not fails("read")
         assert not fails("write", "rollback", "read", "read")
