@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -5,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from django.conf import settings
 from django.db import connections
@@ -13,6 +15,20 @@ from tests.waiting import wait_for
 from tests.world import new_world
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # instead of 700, with which the collector takes much of the suite's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # modules and tests stay to the end, so no collection need look at them again
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Twice the cores, because many tests mostly wait for a real scheduler."""
+    return 2 * psutil.cpu_count()
 
 
 def pytest_collection_modifyitems(items):

@@ -3,6 +3,7 @@
 import os
 import sys
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 import django
@@ -77,17 +78,20 @@ def own_apps() -> list[str]:
 
 def _is_own(app: AppConfig, project: list[str]) -> bool:
     top = app.name.partition(".")[0]
-    return top not in ("django", "django_sched") and (top in project or not _is_installed(Path(app.path)))
+    if top in ("django", "django_sched"):
+        return False
+    return top in project or not _is_installed(app.path, sys.prefix, sys.base_prefix)
 
 
-def _is_installed(folder: Path) -> bool:
+@cache  # listing the actions asks this for each app and each name in each jobs module
+def _is_installed(path: str, prefix: str, base_prefix: str) -> bool:
+    folder = Path(path)
     if {"site-packages", "dist-packages"} & set(folder.parts):
         return True
     if folder.is_relative_to(Path(django.__file__).parent.parent):  # pip install --target
         return True
     # "pip install -e git+..." clones to a virtualenv's src/NAME. Elsewhere, /usr/src/app is a project.
-    sources = Path(sys.prefix, "src")
-    return sys.prefix != sys.base_prefix and sources in folder.parent.parents
+    return prefix != base_prefix and Path(prefix, "src") in folder.parent.parents
 
 
 def _settings_packages() -> list[str]:

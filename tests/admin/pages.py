@@ -3,6 +3,7 @@
 import html
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from html.parser import HTMLParser
 from threading import Barrier
 from unittest import mock
@@ -42,10 +43,14 @@ def url(name, *objects):
     return reverse(f"admin:django_sched_{name}", args=[each.pk for each in objects])
 
 
+def without(tags, text):
+    return re.sub(rf"<({tags})\b.*?</\1>", "", text, flags=re.DOTALL)
+
+
 def words(response):
     """What a reader sees."""
     assert response.status_code == 200
-    return " ".join(html.unescape(strip_tags(response.text)).split())
+    return " ".join(html.unescape(strip_tags(without("datalist", response.text))).split())
 
 
 def part(response, element_id):
@@ -90,10 +95,14 @@ class Page(HTMLParser):
         super().__init__()
         assert response.status_code == 200
         self.client, request = response.client, response.wsgi_request
-        self.address, self.words, self.response = request.get_full_path(), words(response), response
+        self.address, self.response = request.get_full_path(), response
         self.forms, self.buttons, self.links = [], {}, {}
         self._open = self._select = None
-        self.feed(re.sub(r"<template.*?</template>", "", response.text, flags=re.DOTALL))
+        self.feed(without("template|datalist", response.text))
+
+    @cached_property
+    def words(self):
+        return words(self.response)
 
     def handle_starttag(self, tag, attrs):
         attrs = dict(attrs)
