@@ -1,13 +1,17 @@
 """Compares the stored runs with the jobs' own journal. Each check yields the violations that it finds."""
 
+import time
 from collections import Counter, defaultdict
 from datetime import timedelta
 
+from django_sched import conf
 from django_sched.models import Run, Task
 from django_sched.models.database import utcnow
 from django_sched.rules.states import RETRYABLE
 
 NO_START = ("overlap", "missed", "disabled", "prerequisite_failed", "prerequisite_missing", "wait_timeout")
+START_SPREAD = 1.5
+"""Seconds by which a busy machine can delay one job's first line more than another's."""
 
 
 def identity(run, attempts_later=0):
@@ -29,7 +33,8 @@ class Audit:
 
     def violations(self):
         checks = (self.doubled, self.misreported, self.unaccounted, self.misretried, self.stuck)
-        found = {check.__name__: list(check())[:5] for check in (*checks, self.overlapped, self.premature)}
+        checks += (self.overlapped, self.premature, self.outdated, self.cut_short, self.too_fast)
+        found = {check.__name__: list(check())[:5] for check in checks}
         return {name: examples for name, examples in found.items() if examples}
 
     def doubled(self):
@@ -92,38 +97,65 @@ class Audit:
         owed = {
             identity(run, attempts_later=1)
             for run in self.runs.values()
-            if run.reason in RETRYABLE and run.attempt <= self.tasks[run.task_id].retries
+            if run.reason in RETRYABLE
+            and run.attempt <= self.tasks[run.task_id].retries
+            and not (run.superseded or run.cancel_requested)
         }
         made = {identity(run) for run in self.runs.values() if run.attempt > 1}
         return owed ^ made
 
     def stuck(self):
-        """An occurrence or a snooze that was made while the clock was ahead may wait for its real time."""
+        """An occurrence that was made while the clock was ahead may wait for its real time."""
         for pk, run in self.runs.items():
-            snoozed_ahead = self.clock_steps and run.snoozes and run.due_at > utcnow() + timedelta(days=1)
-            if not run.has_ended and not (
-                run.state == "pending" and (snoozed_ahead or self._is_left_ahead(run))
-            ):
-                yield pk, run.state
+            if not run.has_ended and not (run.state == "pending" and self._is_left_ahead(run)):
+                row = Run.objects.filter(pk=pk).values().first() or {}
+                yield self.tasks[run.task_id].name, {name: str(value) for name, value in row.items() if value}
 
     def _is_left_ahead(self, run):
         return bool(self.clock_steps) and run.scheduled_for > utcnow()
 
     def overlapped(self):
-        """A lost run is exempt: its owner may only have been frozen. So are parts and one-off runs."""
+        """No two jobs share a turn, a key or a lock. A lost run is exempt: its owner may have been frozen."""
         busy = {}
         for event, pk, *_ in self.entries:
-            run = self.runs.get(pk)
-            if (
-                run
-                and pk in self.ends
-                and run.reason != "lost"
-                and not run.key
-                and self.tasks[run.task_id].overlap != "allow"
-            ):
-                if event == "start" and (other := busy.get(run.task_id)):
-                    yield pk, other
-                busy[run.task_id] = pk if event == "start" else None
+            if (run := self.runs.get(pk)) and pk in self.ends and run.reason != "lost":
+                takes_turns = run.key or self.tasks[run.task_id].overlap != "allow"
+                for place in filter(None, [takes_turns and (run.task_id, run.key), run.lock]):
+                    if event == "start" and (other := busy.get(place)) not in (None, pk):
+                        yield pk, other, place
+                    busy[place] = pk if event == "start" else None
+
+    def outdated(self):
+        """Once a call with some key has started, no earlier call with that key does."""
+        calls = {identity(run)[:3]: pk for pk, run in self.runs.items() if run.attempt == 1}
+        newest = {}
+        for run in (run for _at, run in self._started() if run.trigger == "one_off"):
+            if (call := calls[identity(run)[:3]]) < newest.setdefault((run.task_id, run.key), call):
+                yield run.pk, run.key
+            newest[run.task_id, run.key] = call
+
+    def cut_short(self):
+        """Neither replacing nor cancelling a key stops a job that has started."""
+        last = {entry.run_id: entry.event for entry in self.entries}
+        for pk, run in self.runs.items():
+            if run.trigger == "one_off" and run.reason == "cancelled" and last.get(pk) == "start":
+                yield pk, run.key
+
+    def too_fast(self):
+        """No window holds more starts than its rate allows, unless the clock was stepped in it."""
+        booted = time.time() - time.monotonic()
+        steps = [(begin.timestamp() - booted, end.timestamp() - booted) for begin, end in self.clock_steps]
+        for group, rate in conf.get().rate_limits.items():
+            times = sorted(at for at, run in self._started() if self.tasks[run.task_id].group == group)
+            for first, last in zip(times, times[rate.starts :], strict=False):
+                is_stepped = any(first <= end and begin <= last for begin, end in steps)
+                if last - first < rate.seconds - START_SPREAD and not is_stepped:
+                    yield group, utcnow() - timedelta(seconds=time.monotonic() - first), last - first
+
+    def _started(self):
+        """The time and run of each start, but for the lost runs."""
+        starts = [(entry.at, self.runs.get(entry.run_id)) for entry in self.entries if entry.event == "start"]
+        return [(at, run) for at, run in starts if run and run.reason != "lost"]
 
     def premature(self):
         for pk, line in self.starts.items():

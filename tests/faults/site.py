@@ -97,7 +97,6 @@ class Site:
         to_come = Cursor.objects.filter(next_at__isnull=False, enabled=True)
         soon = utcnow() + timedelta(days=1)  # a clock that was ahead leaves later ones
         unfinished = Run.objects.filter(state__in=["pending", "running"], scheduled_for__lt=soon)
-        unfinished = unfinished.exclude(snoozes__gt=0, due_at__gt=soon)
         with suppress(AssertionError):  # the audit says what is stuck
             wait_for(
                 lambda: not (to_come.exists() or unfinished.exists() or SetAside.objects.exists()), timeout

@@ -41,11 +41,32 @@ def test_the_audit(db, found, journal, second_run):
     for pk, fields in [(1, {"scheduled_for": AT}), (2, {"scheduled_for": AT + SECOND} | second_run)]:
         Run.objects.create(pk=pk, task=task, started_at=AT, **{"state": "completed"} | fields)
 
-    entries = [
-        Entry(event, int(pk), f"{task.pk}/{pk}", 0) for event, pk in map(str.split, journal.split(","))
-    ]
+    assert set(Audit(entries(task, journal)).violations()) == found
 
-    assert set(Audit(entries).violations()) == found
+
+@pytest.mark.parametrize(
+    ("found", "journal", "runs"),
+    [
+        (set(), "start 1, start 2, end 1, end 2", [{"key": "a"}, {"key": "b"}]),
+        ({"overlapped"}, "start 1, start 2, end 1, end 2", [{"key": "a"}, {"key": "a"}]),
+        ({"overlapped"}, "start 1, start 2, end 1, end 2", [{"key": key, "lock": "l"} for key in "ab"]),
+        ({"outdated"}, "start 2, end 2, start 1, end 1", [{"key": "a"}, {"key": "a"}]),
+        ({"cut_short"}, "start 1", [{"key": "a", "state": "failed", "reason": "cancelled"}]),
+        ({"too_fast"}, f"{IN_TURN}, start 3, end 3", [{"key": key} for key in "abc"]),
+    ],
+)
+def test_the_audit_of_the_queue(db, settings, found, journal, runs):
+    settings.SCHED = {"RATE_LIMITS": {"psp": "2/m"}}
+    task = Task.objects.create(schedule="@manual", group="psp", action="a.b")
+    for pk, fields in enumerate(runs, 1):
+        fields = {"state": "completed", "trigger": "one_off", "scheduled_for": AT + pk * SECOND} | fields
+        Run.objects.create(pk=pk, task=task, started_at=AT, **fields)
+
+    assert set(Audit(entries(task, journal)).violations()) == found
+
+
+def entries(task, journal):
+    return [Entry(event, int(pk), f"{task.pk}/{pk}", 0) for event, pk in map(str.split, journal.split(","))]
 
 
 def test_the_probe_counts_a_missed_occurrence_as_delayed_unless_an_outage_explains_it(db):

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from pprint import pformat
 
 import psutil
 import pytest
@@ -21,6 +22,7 @@ from django_sched.models import Run, SetAside
 from django_sched.models.database import utcnow
 from tests.faults.clock import SteppedClock
 from tests.faults.conftest import everywhere
+from tests.faults.soak.callers import LOCKED, RATE_LIMITS, Callers
 from tests.faults.soak.celery_worker import EXECUTORS, celery_worker
 from tests.faults.soak.load import ALLOWED_DELAY, LONGEST_DELAY, add_load, set_reminders
 from tests.faults.soak.process_faults import LEASE, ProcessFaults
@@ -39,6 +41,7 @@ RUNS_A_SECOND = int(RUNS / FAULTS / SECONDS_A_FAULT) if FAULTS else 10
 SCHEDULERS = 3
 WORKERS = 8
 TRIES = 5
+SCHED = {"LEASE": f"{LEASE}s", "EXECUTORS": EXECUTORS, "RATE_LIMITS": RATE_LIMITS}
 
 
 class Soak:
@@ -48,6 +51,7 @@ class Soak:
         if not site.server:  # as the system check advises; test_sqlite.py covers the defaults
             execute("PRAGMA journal_mode=WAL")
         self.probe = add_load(site, RUNS_A_SECOND)
+        self.callers = Callers(site, SEED)
         self.processes = ProcessFaults(site, self.random, self.clock, self.probe, celery)
         self.tasks = TaskFaults(site, self.random)
         kinds = [*self.processes.outages, *self.processes.others, *self.tasks.kinds]
@@ -86,7 +90,7 @@ class Soak:
         """Replace the schedulers that have gone, and wait until jobs run again."""
         now = utcnow()
         for _ in range(SCHEDULERS - len(self.site.alive())):
-            self.site.start(workers=WORKERS, wait=False, env=self.env, LEASE=f"{LEASE}s", EXECUTORS=EXECUTORS)
+            self.site.start(workers=WORKERS, wait=False, env=self.env, **SCHED)
         wait_for(lambda: self.probe.has_run_since(now), timeout=120)
 
     def longest_delays(self):
@@ -100,7 +104,8 @@ class Soak:
 
 @pytest.fixture
 def celery(site, settings):
-    settings.SCHED = {**settings.SCHED, "EXECUTORS": EXECUTORS}
+    settings.SCHED = {**settings.SCHED, **SCHED}
+    settings.TASKS = {"default": {"BACKEND": "django_sched.backend.SchedBackend"}}
     with celery_worker(site, LEASE=f"{LEASE}s") as worker:
         yield worker
 
@@ -110,7 +115,8 @@ def celery(site, settings):
 def test_random_faults_double_or_lose_no_run_and_delay_no_unrelated_task(site, celery):
     soak = Soak(site, celery)
 
-    soak.run()
+    with soak.callers.calling():
+        soak.run()
     violations = site.finish(timeout=60, deleted=soak.tasks.deleted, clock_steps=soak.processes.clock_steps)
 
     endings = Run.objects.values_list("state", "reason").annotate(Count("pk")).order_by()
@@ -121,7 +127,13 @@ def test_random_faults_double_or_lose_no_run_and_delay_no_unrelated_task(site, c
     print(f"The probe's longest delays: {delays}")
     ddl_wait = max((end - began for began, end in soak.tasks.table_locks), default=timedelta(0))
     print(f"The longest wait for a table lock: {ddl_wait.total_seconds():.2f} s")
-    assert violations == {}
+    print(f"Calls to the queue: {dict(soak.callers.done)}; {len(soak.callers.errors)} met an error")
+    assert not violations, pformat(violations)
+    assert soak.callers.doubly_waiting == []
+    assert soak.callers.unexplained_errors(soak.outages + soak.tasks.table_locks) == []
+    completed = Run.objects.filter(state="completed")
+    assert {*LOCKED, "limited"} <= {*completed.values_list("task__name", flat=True)}
+    assert completed.exclude(enqueued=None).exists()
     assert ddl_wait <= 5 * ALLOWED_DELAY, "a slow query or a long transaction would hold up a migration"
     assert max(delays.values()) <= ALLOWED_DELAY.total_seconds()
     assert not SetAside.objects.exists()

@@ -16,6 +16,8 @@ class Entry(NamedTuple):
     attempt: str
     """Names the task, the occurrence, its key and the attempt, whichever row stands for them."""
     pid: int
+    at: float = 0
+    """By `time.monotonic`, which no test steps."""
 
     @property
     def task_id(self):
@@ -30,7 +32,9 @@ def read(journal, last_bytes=None):
             file.seek(-last_bytes, os.SEEK_END)
             file.readline()
         lines = file.read().decode().split("\n")[:-1]
-    return [Entry(event, int(run), key, int(pid)) for event, run, key, pid in map(str.split, lines)]
+    return [
+        Entry(event, int(run), key, int(pid), float(at)) for event, run, key, pid, at in map(str.split, lines)
+    ]
 
 
 def _note(journal, event):
@@ -38,7 +42,7 @@ def _note(journal, event):
     own_key = quote(getattr(run, "key", ""))  # the release that tests/upgrade runs has none
     key = f"{run.task_id}/{run.scheduled_for.isoformat()}/{own_key}/{run.attempt}"
     with open(journal, "a") as file:  # one short append, which is atomic
-        file.write(f"{event} {run.id} {key} {os.getpid()}\n")
+        file.write(f"{event} {run.id} {key} {os.getpid()} {time.monotonic()}\n")
 
 
 def work(journal, seconds=0, until=None, failures=0, child=False):
@@ -64,6 +68,15 @@ def snooze_once(journal, duration="100ms"):
     marker.touch()
     _note(journal, "snooze")
     raise api.Snooze(duration)
+
+
+def charge(journal, customer, trouble):
+    if trouble == "snooze" and not api.current_run().snoozes:
+        _note(journal, "start")
+        time.sleep(0.1)
+        _note(journal, "snooze")
+        raise api.Snooze("100ms")
+    return work(journal, seconds=0.1, failures=int(trouble == "fail"))
 
 
 def split(journal):
