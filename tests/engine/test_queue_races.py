@@ -1,4 +1,4 @@
-"""The queue when something happens in the middle of a tick, or the clock is wrong for a while."""
+"""The queue where it meets other things: a commit in mid-tick, a wrong clock, slow workers and fan-outs."""
 
 from datetime import timedelta
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from django_sched import api
-from django_sched.engine import occurrences
+from django_sched.engine import backlog, occurrences
 from django_sched.engine.runner import Runner
 from django_sched.rules import fan_out
 from tests.world import START
@@ -108,3 +108,37 @@ def test_a_job_counts_for_its_rate_from_when_its_worker_begins_it(world, setting
     assert len(world.starts) == 1
     world.advance("200ms")
     assert len(world.starts) == 2
+
+
+def test_a_fan_out_that_is_paused_half_way_still_has_its_follower(world):
+    parts = world.add("parts", "@after", for_each=(source := world.add("list")))
+    world.add("gather", "@after", after=parts)
+    world.instant, world.workers = {"list": "", "gather": ""}, 1
+    world.results["list"] = lambda job: [1, 2]
+    api.run_at(source, NOW, key="k")
+    world.settle()
+
+    api.remove(parts)
+    world.instant["parts"] = ""
+    world.advance("5m")
+    api.resume(parts)
+    world.advance("1s")
+
+    assert world.history("gather") == ["0 completed k"]
+
+
+def test_unfinished_fan_outs_leave_room_for_another_pipeline(world, settings, monkeypatch):
+    settings.SCHED = {**settings.SCHED, "GROUP_LIMITS": {"slow": 1}}
+    monkeypatch.setattr(backlog, "PAGE", 4)
+    monkeypatch.setattr(occurrences, "TOTAL_BACKLOG", 30)
+    world.add("parts", "@after", for_each=(source := world.add("list")), group="slow")
+    world.add("second", "@after", after=(first := world.add("first")))
+    world.instant, world.results["list"] = {"list": "", "first": ""}, lambda job: [*range(20)]
+    api.enqueue_many(source, [{}] * 3)
+    world.settle()
+
+    api.run_at(first, NOW)
+    world.settle()
+
+    assert world.names_running() == ["parts", "second"]
+    assert len(world.planner.queue.runs) < 15
