@@ -72,7 +72,8 @@ class Planner:
         """Since when its memory has been empty."""
         self._empty_memory()
         jobs = tick.store.lease.places_of_jobs()
-        for run_id in jobs.keys() - tick.store.runs.status(jobs).keys():
+        ended = {pk for pk, row in tick.store.runs.status(jobs).items() if row.state != State.RUNNING}
+        for run_id in jobs.keys() - ended:  # their tasks may be deleted or set aside, and so not be read
             self._places.keep_place(run_id, *jobs[run_id], _stopped_by(tick.now))
 
     def restart(self, now: datetime) -> None:

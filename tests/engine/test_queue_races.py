@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 
 from django_sched import api
+from django_sched.db.tasks import TaskStore
 from django_sched.engine import backlog, occurrences
 from django_sched.engine.runner import Runner
+from django_sched.models import Node, SetAside
 from django_sched.rules import fan_out
 from tests.world import START
 
@@ -142,3 +144,27 @@ def test_unfinished_fan_outs_leave_room_for_another_pipeline(world, settings, mo
 
     assert world.names_running() == ["parts", "second"]
     assert len(world.planner.queue.runs) < 15
+
+
+def test_a_job_keeps_its_lock_at_a_takeover_while_its_task_is_set_aside(world, monkeypatch):
+    first, second = world.add("first", lock="shared"), world.add("second", lock="shared")
+    api.run_at(first, NOW)
+    world.settle()
+    world.settle(beat=True)
+    SetAside.objects.create(task=first, cause="A bad value.", since=world.now)
+    read = TaskStore.read
+
+    def read_all_but_the_first(store, task_ids):
+        if first.pk in task_ids:
+            raise ValueError("A bad value.")
+        return read(store, task_ids)
+
+    monkeypatch.setattr(TaskStore, "read", read_all_but_the_first)
+    api.run_at(second, NOW)
+    old_leader = list(Node.objects.all())
+
+    world.replace_scheduler()
+    Node.objects.bulk_create(old_leader)  # it has only handed over
+    world.advance("1s")
+
+    assert [run.state for run in world.runs("first") + world.runs("second")] == ["running", "pending"]
