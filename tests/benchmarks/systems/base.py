@@ -40,6 +40,8 @@ def analyze():
             )
             for (table,) in cursor.fetchall():
                 cursor.execute(f"VACUUM ANALYZE {table}")
+    elif connection.vendor == "mysql":
+        connection.cursor().execute(f"ANALYZE TABLE {', '.join(connection.introspection.table_names())}")
 
 
 def flush_to_disk():
