@@ -23,6 +23,8 @@ OVERDUE = timedelta(minutes=1)
 LONGEST_WAIT = timedelta(minutes=1)
 """How long a run may wait for a worker."""
 LONGEST_REMOTE_WAIT = timedelta(minutes=5)
+LOOKED_AT = 50_000
+"""The most pending runs that are searched for one that no remote worker has taken."""
 AHEAD = timedelta(minutes=15)
 """How far a stored time of something that has happened may lie in the future."""
 NAMED = 10
@@ -88,7 +90,8 @@ def overdue() -> QuerySet[Cursor]:
 
 def last_outcome(column: str) -> Expression:
     """For a queryset of tasks: this column of the run that says whether each is failing. No cancel does."""
-    return Run.objects.exclude(state__in=UNFINISHED).exclude(reason=Reason.CANCELLED).latest_outcome(column)
+    ended = Run.objects.exclude(state__in=UNFINISHED).exclude(reason=Reason.CANCELLED)
+    return ended.latest_outcome(column, by_end=True)
 
 
 def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
@@ -165,8 +168,8 @@ def _overdue(health: Health, now: datetime) -> Iterator[str]:
 
 
 def _unclaimed(health: Health, now: datetime) -> Iterator[str]:
-    waiting = Run.objects.so_far().filter(state=State.PENDING, sent_at__lt=now - LONGEST_REMOTE_WAIT)
-    if not health.hold and waiting.exists():
+    first = Run.objects.taken_up()[:LOOKED_AT].aggregate(first=Min("sent_at"))["first"]
+    if not health.hold and first and first < now - LONGEST_REMOTE_WAIT:
         yield _("Runs sent to an executor over %s ago have not started.") % describe_duration(
             LONGEST_REMOTE_WAIT
         )

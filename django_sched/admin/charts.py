@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 from unicodedata import east_asian_width
 
-from django.db.models import Q
 from django.utils.translation import gettext as _
 
 from django_sched.admin import history
@@ -132,7 +131,7 @@ def percent(fraction: float) -> str:
 
 
 def duration_chart(task: Task, links: Links) -> dict[str, Any] | None:
-    runs = history.recent([task.pk], BARS, Q(duration__isnull=False))[task.pk]
+    runs = history.timed([task.pk], BARS)[task.pk]
     if not runs:
         return None
     durations = [run.duration or timedelta(0) for run in runs]

@@ -7,9 +7,12 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
+from django.db.models.expressions import RawSQL
+from django.db.models.lookups import GreaterThan
 from django.utils.translation import gettext as _
 
 from django_sched.models import Run, Task
+from django_sched.models.database import utcnow
 from django_sched.models.run import RunQuerySet
 from django_sched.rules.states import State
 
@@ -28,6 +31,7 @@ LIGHT = (
     "snoozes",
 )
 LARGE = ("output", "error", "result", "used", "args", "kwargs", "own_kwargs", "item", "wakes")
+MANY = 300
 
 
 def light(*also: str) -> RunQuerySet:
@@ -36,6 +40,11 @@ def light(*also: str) -> RunQuerySet:
 
 def named(*also: str) -> QuerySet[Run]:
     return light("task__name", *also).select_related("task")
+
+
+def of_task(task_id: int) -> Q:
+    """Told the id of a busy task, PostgreSQL would expect its runs everywhere, and walk through all runs."""
+    return Q(task=RawSQL("SELECT %s", [task_id]))
 
 
 def attempts(run: Run) -> list[Run]:
@@ -74,29 +83,58 @@ def progress(step: Run) -> Progress:
 
 
 def of_each(task_ids: Collection[int], *values: Any) -> dict[int, list[Any]]:
-    return {pk: rest for pk, *rest in Task.objects.filter(pk__in=task_ids).values_list("pk", *values)}
+    """By task, the values of subqueries that read its runs from the newest.
+
+    For several tasks at once, MySQL walks through each one's future runs. So one with many goes alone.
+    """
+    tasks = Task.objects.filter(pk__in=task_ids)
+    times = Run.objects.filter(task=OuterRef("pk")).newest_first().values("scheduled_for")
+    crowded = tasks.filter(GreaterThan(Subquery(times[MANY : MANY + 1]), utcnow()))
+    alone = list(crowded.values_list("pk", flat=True)) if len(task_ids) > 1 else []
+    groups = [tasks.exclude(pk__in=alone), *(Task.objects.filter(pk=pk) for pk in alone)]
+    return {pk: rest for group in groups for pk, *rest in group.values_list("pk", *values)}
 
 
 def recent(
-    task_ids: Collection[int], size: int, which: Q | None = None, since: datetime | None = None
+    task_ids: Collection[int], size: int, since: datetime | None = None
 ) -> defaultdict[int, list[Run]]:
-    """The last `size` runs of each task, oldest first, in two queries."""
-    which = (which or Q()) & (Q(scheduled_for__gte=since) if since else Q())
-    ranges = Q(pk=None)
-    newest = Run.objects.history().filter(which, task=OuterRef("pk")).newest_first()
-    for pk, [first] in of_each(task_ids, Subquery(newest.values("scheduled_for")[size - 1 : size])).items():
-        ranges |= Q(task=pk, scheduled_for__gte=first or since) if first or since else Q(task=pk)
+    """The last `size` runs of each task, oldest first."""
+    runs = light().history().filter(Q(scheduled_for__gte=since) if since else Q())
+    return _last(runs, task_ids, size, "scheduled_for", "key", "attempt")
+
+
+def timed(task_ids: Collection[int], size: int, **which: Any) -> defaultdict[int, list[Run]]:
+    """The last `size` runs of each task to end with a duration, oldest first."""
+    runs = light().ended().without_parts().filter(duration__isnull=False, **which)
+    return _last(runs, task_ids, size, "finished_at")
+
+
+def _last(
+    runs: QuerySet[Run], task_ids: Collection[int], size: int, *order: str
+) -> defaultdict[int, list[Run]]:
+    """In two queries: where each task's last runs begin, and then those runs. An index has this `order`."""
+    newest = runs.filter(task=OuterRef("pk")).order_by("task_id", *order).reverse()
+    # The second column too, since `enqueue_many` gives very many runs the same time.
+    edge = (Subquery(newest.values(column)[size - 1 : size]) for column in order[:2])
+    ranges = []
+    for pk, (at, *tie) in of_each(task_ids, *edge).items():
+        own = of_task(pk)
+        if at:
+            own &= Q((f"{order[0]}__gte", at))
+            if any(tie):
+                own &= Q((f"{order[0]}__gt", at)) | Q((f"{order[1]}__gte", *tie))
+        ranges.append(own)
     found = defaultdict[int, list[Run]](list)
-    for run in light().history().filter(which, ranges).order_by("task", "scheduled_for", "attempt"):
+    for run in runs.filter(Q(*ranges, _connector=Q.OR)).order_by("task_id", *order) if ranges else ():
         found[run.task_id].append(run)
-    for runs in found.values():
-        del runs[:-size]
+    for own_runs in found.values():
+        del own_runs[:-size]
     return found
 
 
 def usual_durations(task_ids: Collection[int]) -> dict[int, timedelta]:
     """The median of each task's last few successes."""
-    found = recent(task_ids, 9, Q(state=State.COMPLETED, duration__isnull=False))
+    found = timed(task_ids, 9, reason="")
     return {
         pk: timedelta(
             seconds=median(run.duration.total_seconds() for run in runs if run.duration is not None)

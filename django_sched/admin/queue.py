@@ -10,8 +10,11 @@ from django.db.models import Case, Count, When
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 
+from django_sched.db import Store
+from django_sched.db.runs import WaitingRows
 from django_sched.models import Hold, Node, Run, Task
 from django_sched.models.database import utcnow
+from django_sched.rules.rows import read_lane
 from django_sched.rules.states import Reason, State, WaitingFor
 from django_sched.templatetags.display import Links, brief
 
@@ -46,6 +49,21 @@ class Load:
     def add_due(self, count: int, since: datetime | None) -> None:
         self.due += count
         self.due_since = min(filter(None, [self.due_since, since]), default=None)
+
+
+def first_waiting(after: datetime | None = None) -> dict[int, datetime]:
+    """For each task, the earliest time of its pending runs. It reads one run of each lane.
+
+    The runs that a scheduler has taken up count only if their time is `after` this one.
+    """
+    times = [(read_lane(lane)[0], at) for lane, at in WaitingRows(Store().sql).lanes()]
+    times += [(pk, at) for pk, _waiting_for, at in _taken_up() if not after or at > after]
+    return dict(sorted(times, reverse=True))
+
+
+def _taken_up() -> list[tuple[int, str, datetime]]:
+    rows = Run.objects.taken_up().values_list("task", "waiting_for", Coalesce("due_at", "scheduled_for"))
+    return list(rows[:COUNTED])
 
 
 def overview(links: Links) -> dict[str, Any]:
@@ -126,9 +144,7 @@ def _count_others(loads: defaultdict[int, Load], now: datetime) -> bool:
     """Count the runs that are in a scheduler's memory. Returns whether that was all."""
     for task_id, count in Run.objects.filter(state=State.RUNNING).values_list("task").annotate(Count("pk")):
         loads[task_id].running += count
-    # In the order of the lanes' index, or PostgreSQL would expect many and read the whole table.
-    pending = Run.objects.filter(state=State.PENDING, lane="").order_by("ready_at", "pk")
-    rows = pending.values_list("task", "waiting_for", Coalesce("due_at", "scheduled_for"))[:COUNTED]
+    rows = _taken_up()
     for task_id, waiting_for, due_at in rows:
         load = loads[task_id]
         if waiting_for in HELD_BY:

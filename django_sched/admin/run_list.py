@@ -10,6 +10,7 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
@@ -27,6 +28,8 @@ from django_sched.text.user_input import moment
 BEFORE, AFTER = "before", "after"
 FEW = 1_000
 """Up to this many runs that match a search are looked up first."""
+SORTED = 20_000
+"""Up to this many are sorted by the database, rather than met on a walk from the newest run."""
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -40,7 +43,7 @@ class StateFilter(admin.SimpleListFilter):
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
         if (state := self.value()) == Reason.CANCELLED:
-            return queryset.filter(state=State.FAILED, reason=state)
+            return _for_reason(queryset, state)
         return (
             queryset.filter(state=state).exclude(reason=Reason.CANCELLED)
             if state in State.values
@@ -75,8 +78,11 @@ class ReasonFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
         if (reason := self.value()) not in Reason.values:
             return queryset
-        # The state has an index, and the reason has none.
-        return queryset.filter(reason=reason, state__in=[State.FAILED, State.SKIPPED])
+        return _for_reason(queryset, reason)
+
+
+def _for_reason(runs: QuerySet[Run], reason: str) -> QuerySet[Run]:
+    return runs.filter(reason=reason, reason__gt="")  # SQLite needs its index's own condition
 
 
 class KindFilter(admin.SimpleListFilter):
@@ -163,7 +169,7 @@ class ExactTaskForm(forms.Form):
             self.add_error("name", _("There is no such task."))
 
     def narrow(self, runs: QuerySet[Run]) -> QuerySet[Run]:
-        return runs.filter(task=self.found) if self.found else runs
+        return runs.filter(history.of_task(self.found.pk)) if self.found else runs
 
     def describe(self) -> str:
         return str(self.found or "")
@@ -183,6 +189,9 @@ class RunChangeList(ChangeList):
             self.params.pop(name, None)
             self.filter_params.pop(name, None)
         return super().get_queryset(request, exclude_parameters)
+
+    def get_ordering(self, request: HttpRequest, queryset: Any) -> Any:
+        return ["-scheduled_for", "-pk"]
 
     def get_results(self, request: HttpRequest) -> None:
         found, has_newer, has_older = self._page(request)
@@ -206,7 +215,7 @@ class RunChangeList(ChangeList):
     def _page(self, request: HttpRequest) -> tuple[list[Any], bool, bool]:
         """The runs, and whether there are newer ones and older ones."""
         size = self.list_per_page
-        runs = self.queryset.defer(*history.LARGE).select_related(None).order_by("-scheduled_for", "-pk")
+        runs = self.queryset.defer(*history.LARGE).select_related(None)
         if AFTER in request.GET:
             at, pk = _read_position(request.GET[AFTER])
             newer = runs.filter(Q(scheduled_for__gt=at) | Q(pk__gt=pk), scheduled_for__gte=at).reverse()
@@ -257,22 +266,22 @@ def search(request: HttpRequest, runs: QuerySet[Run], text: str) -> QuerySet[Run
     numbered = runs.filter(pk=int(digits)) if digits.isdecimal() and len(digits) < 19 else runs.none()
     if text[0] == "#" and digits.isdecimal():
         return numbered
-    if text[0] in '"“' and text[-1] in '"”':
-        return _of_tasks(request, runs, Task.objects.filter(name__iexact=text[1:-1]))
-    tagged = Tag.objects.filter(name=text).values("task")
-    found = numbered | _of_tasks(
-        request, runs, Task.objects.filter(Q(name__icontains=text) | Q(pk__in=tagged))
-    )
+    is_quoted = text[0] in '"“' and text[-1] in '"”'
+    tagged = Q(pk__in=Tag.objects.filter(name=text).values("task"))
+    named = Q(name__iexact=text[1:-1]) if is_quoted else Q(name__icontains=text) | tagged
+    # With the ids spelled out, the database knows whether few runs match or many, and picks its index.
+    tasks = list(Task.objects.filter(named).values_list("pk", flat=True))
+    found: QuerySet[Run] = numbered | _usually_shown(request, runs).filter(task__in=tasks)
+    of_tasks = Run.objects.filter(task__in=tasks).newest_first().values("task")
+    are_many = of_tasks[:SORTED].count() == SORTED
     # These include the runs for a later time, such as a customer's reminder.
     # MySQL uses its index only for `istartswith`, and PostgreSQL only for `startswith`.
-    for match in (Q(key__startswith=text, key__istartswith=text), Q(lock=text, lock__gt="")):
+    for match in (
+        () if is_quoted else (Q(key__startswith=text, key__istartswith=text), Q(lock=text, lock__gt=""))
+    ):
         # Given the condition, the database might walk all runs in order to find these few.
         ids = list(Run.objects.filter(match).values_list("pk", flat=True)[: FEW + 1])
         found |= runs.filter(match if len(ids) > FEW else Q(pk__in=ids))
-    return found
-
-
-def _of_tasks(request: HttpRequest, runs: QuerySet[Run], tasks: QuerySet[Task]) -> QuerySet[Run]:
-    # With the ids spelled out, the database knows whether few runs match or many, and picks its index.
-    shown: QuerySet[Run] = _usually_shown(request, runs)
-    return shown.filter(task__in=list(tasks.values_list("pk", flat=True)))
+        are_many |= len(ids) > FEW
+    # The same order, but no index has it. So the database cannot walk through a backlog of other runs.
+    return found if are_many else found.order_by(Coalesce("scheduled_for", "due_at").desc(), "-pk")

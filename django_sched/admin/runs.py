@@ -54,7 +54,6 @@ class RunAdmin(ReadOnlyAdmin):
     ]
     search_fields = ["task__name"]
     search_help_text = gettext_lazy("Task, tag, key, lock or number")
-    ordering = ["-scheduled_for", "-pk"]
     sortable_by = ()
     actions = ["cancel_selected"]
 

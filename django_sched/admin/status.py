@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import Case, F, OuterRef, Q, QuerySet, Subquery, When
+from django.db.models import Case, F, Q, QuerySet, When
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from django_sched import actions, health, schedules
-from django_sched.admin import history
+from django_sched.admin import history, queue
 from django_sched.models import Hold, Run, SetAside, Task, validation
 from django_sched.models import database as unreadable
 from django_sched.models.calendar import with_old_calendar
@@ -171,7 +171,7 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
     late = set(health.late(watched).values_list("pk", flat=True))
     set_aside = SetAside.objects.in_bulk(positions.keys())
     overdue = set(health.overdue().filter(task__in=positions).values_list("task", flat=True))
-    waiting = _waiting_until(Task.objects.filter(pk__in=positions))
+    waiting = _waiting_until()
     return {
         task.pk: TaskStatus(
             task,
@@ -181,22 +181,17 @@ def statuses(tasks: Collection[Task]) -> dict[int, TaskStatus]:
             on_hold,
             task.pk in overdue,
             task.pk in late,
-            waiting.get(task.pk),
+            waiting.get(task.pk) if task.enabled else None,
             *map(runs.get, ids.get(task.pk, (0, 0))),
         )
         for task in tasks
     }
 
 
-def _waiting_until(tasks: QuerySet[Task]) -> dict[int, datetime]:
+def _waiting_until() -> dict[int, datetime]:
     """For each task that has any, the first time of a one-off run, a retry, a snooze or a jittered run."""
-    now, pending = utcnow(), Run.objects.filter(task=OuterRef("pk"), state=State.PENDING)
-    firsts = (
-        Subquery(pending.filter(**{f"{column}__gt": now}).order_by(column).values(column)[:1])
-        for column in ("scheduled_for", "due_at")
-    )
-    rows = tasks.filter(enabled=True).order_by().values_list("pk", *firsts)
-    return {pk: min(filter(None, times)) for pk, *times in rows if any(times)}
+    now = utcnow()
+    return {pk: max(at, now) for pk, at in queue.first_waiting(after=now).items()}
 
 
 def _next_start(
@@ -223,12 +218,12 @@ def edited_positions(tasks: QuerySet[Task]) -> Iterator[tuple[int, timing.Schedu
 
 def ids_by_next_run(tasks: QuerySet[Task], *, descending: bool) -> Any:
     """The ids of the tasks, in order of their next run. Those that have none come last either way."""
-    stored = Case(When(enabled=True, cursor__done=False, then="cursor__next_at"))
+    stored = Case(When(cursor__done=False, then="cursor__next_at"))
     edited = {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True))}
-    waiting = _waiting_until(tasks)
+    waiting = _waiting_until()
     times = {
-        pk: _next_start(pk, jitter, edited.get(pk, at), waiting.get(pk))
-        for pk, jitter, at in tasks.order_by("name").values_list("pk", "jitter", stored)
+        pk: _next_start(pk, jitter, edited.get(pk, at), waiting.get(pk)) if enabled else None
+        for pk, enabled, jitter, at in tasks.order_by("name").values_list("pk", "enabled", "jitter", stored)
     }
     timed = sorted((pk for pk in times if times[pk]), key=lambda pk: times[pk] or 0, reverse=descending)
     return timed + [pk for pk in times if not times[pk]]

@@ -16,10 +16,10 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import health
-from django_sched.admin import history, status
+from django_sched.admin import history, queue, status
 from django_sched.admin.declared import declared
 from django_sched.admin.fields import FormFilter, SuggestingInput, options
-from django_sched.models import Calendar, Tag, Task
+from django_sched.models import Calendar, Run, Tag, Task
 from django_sched.models import database as unreadable
 from django_sched.models.database import utcnow
 from django_sched.models.tags import TagsFormField, clean_tags
@@ -156,7 +156,8 @@ class TaskChangeList(ChangeList):
         ids, first = self.queryset.values_list("pk", flat=True), self.get_ordering(request, self.queryset)[0]
         if first in (NEXT_RUN, f"-{NEXT_RUN}"):
             ids = status.ids_by_next_run(self.queryset, descending=first != NEXT_RUN)
-        self.paginator = self.model_admin.get_paginator(request, ids, self.list_per_page)
+        # As a list, or a costly filter would run once for the count and again for the page.
+        self.paginator = self.model_admin.get_paginator(request, list(ids), self.list_per_page)
         page = self.paginator.get_page(self.page_num)  # the last one, if this one has emptied
         self.page_num, self.multi_page = page.number, page.has_other_pages()
         self.result_count = self.full_result_count = self.paginator.count
@@ -197,10 +198,9 @@ class TaskChangeList(ChangeList):
             if size := self.result_count if is_listed else narrow(self.root_queryset).count():
                 yield Attention(kind, f"{size} {label.lower()}", self.links.list_url(Task, status=name))
         since = utcnow() - LONG_WAIT
-        waiting = history.named("due_at").filter(
-            state=State.PENDING, scheduled_for__lt=since, due_at__lt=since, task__in=self.root_queryset
-        )
-        if run := waiting.order_by("due_at").first():
+        waiting = sorted((at, pk) for pk, at in queue.first_waiting().items() if at < since)
+        tasks = self.root_queryset.filter(enabled=True).only("name").in_bulk([pk for _at, pk in waiting])
+        for at, pk in [(at, pk) for at, pk in waiting if pk in tasks][:1]:
             text = gettext("Waiting longest: %(name)s, due %(when)s")
-            words = text % {"name": run.task.name, "when": relative(run.due_at or since)}
-            yield Attention("pending", words, self.links.run_url(run.pk) or self.links.task_url(run.task_id))
+            url = self.links.list_url(Run, task=pk, state__exact=State.PENDING) or self.links.task_url(pk)
+            yield Attention("pending", text % {"name": tasks[pk].name, "when": relative(at)}, url)

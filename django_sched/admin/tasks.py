@@ -218,9 +218,9 @@ class TaskAdmin(EditableAdmin):
             usual=history.usual_durations([task.pk]).get(task.pk),
             graph=charts.task_graph(task, links),
             chart=charts.duration_chart(task, links),
-            runs=history.light().history().filter(task=task).newest_first()[:RECENT_RUNS],
+            runs=history.light().history().filter(history.of_task(task.pk)).newest_first()[:RECENT_RUNS],
             later=history.light()
-            .filter(task=task, state=State.PENDING, scheduled_for__gt=utcnow())
+            .filter(history.of_task(task.pk), state=State.PENDING, scheduled_for__gt=utcnow())
             .order_by("scheduled_for")[:RECENT_RUNS],
             later_url=links.list_url(Run, task=task.pk, show="later"),
             calendar_url=Calendar in links.viewable and links.url(Calendar, "change", task.calendar_id),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
-from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet
+from django.db.models import Count, F, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.http import QueryDict
 from django.utils import timezone
@@ -23,7 +23,7 @@ from django_sched.admin import history, status
 from django_sched.admin.charts import percent
 from django_sched.admin.graph import all_edges, followers, resolver
 from django_sched.models import Node, Run, Task
-from django_sched.models.database import batched, utcnow
+from django_sched.models.database import utcnow
 from django_sched.rules import graph, policies
 from django_sched.rules.states import State
 from django_sched.rules.timelines import Timeline
@@ -35,7 +35,7 @@ ROWS = 20
 MARKS = 60
 """On either side of now, in one row."""
 SLOTS = 120
-COUNTED_RUNS, COUNTED_TIMES = 50_000, 5_000
+COUNTED_RUNS, COUNTED_TIMES = 20_000, 5_000
 """On either side of now. A chart that would need more shows where it stops."""
 LISTED = 50
 HEIGHT = 64
@@ -112,15 +112,13 @@ def context(tasks: QuerySet[Task], query: QueryDict, links: Links) -> dict[str, 
     load = _load(past + one_offs, coming, window, leader.workers if leader else 0)
     load["uncounted"] = past_from and window.band(window.start, past_from)
     bars = load["bars"]
+    counted = runs.filter(scheduled_for__range=(past_from or window.start, one_offs_until or window.end))
     if chosen := next((bar for bar in bars if bar["key"] == query.get("at")), None):
-        counted = runs.filter(scheduled_for__range=(past_from or window.start, one_offs_until or window.end))
         order = _choose(chosen, counted, coming, window, query.get("runs"))
         order.sort(key=lambda pk: (-chosen["sizes"][pk], names.get(pk, "")))
         order = [pk for pk in order if pk in names]
     else:
-        in_window = Run.objects.filter(task=OuterRef("pk"), scheduled_for__range=(window.start, window.end))
-        with_runs = Task.objects.filter(Exists(in_window)).values_list("pk", flat=True)
-        ran = {pk for ids in batched(names.keys() - coming.keys()) for pk in with_runs.filter(pk__in=ids)}
+        ran = set(counted.order_by().values_list("task", flat=True).distinct()) & names.keys()
         order = sorted(ran | coming.keys(), key=lambda pk: (coming.get(pk, [window.end])[0], names[pk]))
     page = Paginator(order, ROWS).get_page(query.get("p"))
     middle = chosen["start"] if chosen else window.now
@@ -129,7 +127,7 @@ def context(tasks: QuerySet[Task], query: QueryDict, links: Links) -> dict[str, 
         "hours": hours,
         "choices": HOURS,
         "page": page,
-        "idle": 0 if chosen else len(names) - len(order),
+        "idle": 0 if chosen or past_from or one_offs_until else len(names) - len(order),
         "zone": timezone.get_current_timezone_name(),
         "ticks": window.ticks(),
         "now_x": window.x(window.now),
@@ -156,7 +154,11 @@ def context(tasks: QuerySet[Task], query: QueryDict, links: Links) -> dict[str, 
 
 def _times_of(waiting: QuerySet[Run], task_id: int, counted: Counts) -> list[datetime]:
     """As many times of the task's coming one-off runs as a row draws, and the last of them."""
-    times = waiting.filter(task=task_id).order_by("scheduled_for").values_list("scheduled_for", flat=True)
+    times = (
+        waiting.filter(history.of_task(task_id))
+        .order_by("scheduled_for")
+        .values_list("scheduled_for", flat=True)
+    )
     first = list(times[: MARKS + 1]) if counted else []
     return [*first, *times.reverse()[:1]] if len(first) > MARKS else first
 
@@ -213,7 +215,9 @@ def _mark(run: Run, window: Window, links: Links) -> SafeString:
 def _count(runs: QuerySet[Run], nearest_first: str) -> tuple[Counts, datetime | None]:
     """Counts the runs that are nearest to now. If that is not all of them, also says where it stopped."""
     is_past = nearest_first.startswith("-")
-    stops = list(runs.order_by(nearest_first).values_list("scheduled_for", flat=True)[COUNTED_RUNS:][:1])
+    # With a second column, or MySQL would read all the times from another index, and sort them.
+    beyond = runs.order_by(nearest_first).values_list("scheduled_for", "due_at")[COUNTED_RUNS:][:1]
+    stops = [at for at, _due_at in beyond]
     if stops:
         runs = runs.filter(**{"scheduled_for__gte" if is_past else "scheduled_for__lte": stops[0]})
     by_time = runs.annotate(at=F("due")).values_list("at").annotate(size=Count("*"))

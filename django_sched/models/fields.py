@@ -188,7 +188,10 @@ class SparseIndex(Index):
 
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
         condition = self.rows if schema_editor.connection.features.supports_partial_indexes else None
-        index = Index(fields=self.fields, name=self.name, condition=condition)
+        # Leave out a column that the condition fixes. PostgreSQL would not seek by it, nor by those after it.
+        fixed = {lookup for lookup, _value in condition.deconstruct()[1]} if condition else ()
+        fields = [name for name in self.fields if name not in fixed]
+        index = Index(fields=fields, name=self.name, condition=condition)
         return index.create_sql(model, schema_editor, using, **kwargs)
 
     def deconstruct(self) -> Any:

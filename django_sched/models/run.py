@@ -99,6 +99,11 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
     def unfinished(self) -> Self:
         return self.filter(state__in=UNFINISHED)
 
+    def taken_up(self) -> Self:
+        """The pending runs that are in no lane, because a scheduler has them in its memory. Take a slice."""
+        # In the order of the lanes' index, or PostgreSQL would expect many and read the whole table.
+        return self.filter(state=State.PENDING, lane="").order_by("ready_at", "pk")
+
     def ended(self) -> Self:
         return self.filter(finished_at__isnull=False)
 
@@ -107,17 +112,19 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
         return self.ended().filter(reason="")
 
     def newest_first(self) -> Self:
-        """For the runs of one task, this is the order of an index."""
-        return self.order_by("-scheduled_for", "-key", "-attempt")
+        """For the runs of one task, this is the order of an index. In a subquery, MySQL needs it in full."""
+        return self.order_by("-task_id", "-scheduled_for", "-key", "-attempt")
 
-    def latest_outcome(self, column: str) -> Coalesce:
+    def latest_outcome(self, column: str, *, by_end: bool = False) -> Coalesce:
         """For a queryset of tasks: a column, never null, of the run among these that gives each its state.
 
-        Skipped runs do not count. A run with arguments of its own counts only if the task has no other kind.
+        Skipped runs do not count. A run with arguments of its own counts only if the task has no other kind:
+        the newest one or, `by_end`, the last to end.
         """
         runs = self.history().filter(task=models.OuterRef("pk")).exclude(state=State.SKIPPED).newest_first()
+        others = runs.ended().order_by("-task_id", "-finished_at") if by_end else runs
         return Coalesce(
-            *(models.Subquery(some.values(column)[:1]) for some in (runs.without_own_arguments(), runs))
+            *(models.Subquery(some.values(column)[:1]) for some in (runs.without_own_arguments(), others))
         )
 
 
@@ -239,6 +246,15 @@ class Run(models.Model):
             ),
             SparseIndex(
                 fields=["finished_at"], name="sched_run_ended", rows=models.Q(finished_at__isnull=False)
+            ),
+            # For the last runs of a task that have ended, however many wait behind them.
+            SparseIndex(
+                fields=["task", "finished_at"],
+                name="sched_run_task_ended",
+                rows=models.Q(finished_at__isnull=False),
+            ),
+            SparseIndex(
+                fields=["reason", "scheduled_for"], name="sched_run_reason", rows=models.Q(reason__gt="")
             ),
             SparseIndex(
                 fields=["lock", "state", "ready_at", "id"], name="sched_run_lock", rows=models.Q(lock__gt="")

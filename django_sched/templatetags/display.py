@@ -137,7 +137,7 @@ def outcome(run: Run) -> str:
 
 def why(run: Run) -> str:
     """The reason, if it says more than the badge."""
-    return "" if outcome(run) == state_label(run) else outcome(run)
+    return "" if run.reason in ("", Reason.CANCELLED) else outcome(run)
 
 
 def summary(run: Run) -> str:

@@ -316,7 +316,7 @@ def test_what_needs_attention_is_counted_and_linked(world, admin_client):
     world.advance("5m")
     SetAside.objects.create(task=add("stuck"), cause="Locked.", since=utcnow())
     page = visit(admin_client, "task_changelist")
-    assert page.links["Waiting longest: slow, due 5 min ago"] == url("run_change", waiting)
+    assert page.follow("Waiting longest: slow, due 5 min ago").response.context["cl"].result_list == [waiting]
     for link, name in (("1 failing", "bad"), ("1 set aside", "stuck")):
         assert [task.name for task in page.follow(link).response.context["cl"].result_list] == [name]
 

@@ -57,6 +57,7 @@ def seed_one_offs(task, batches, start, span, state="pending"):
         else:
             outcomes = {"state": ("failed", state), "reason": ("error", ""), "error_class": ("OSError", "")}
             values |= dict.fromkeys(["due_at", "started_at", "finished_at"], at)
+            values["duration"] = "'0'"
             for name, (bad, good) in outcomes.items():
                 values[name] = f"CASE id % 20 WHEN 0 THEN '{bad}' ELSE '{good}' END"
         with connection.cursor() as cursor:
