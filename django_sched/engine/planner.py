@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from itertools import islice
+from typing import Any
 
 from django.utils.translation import gettext as _
 
@@ -33,6 +34,7 @@ JUDGED_PER_STEP = 500
 FANNED_OUT_AT_ONCE = (1, 4, 16, 64, 256)
 """Steps are read in growing batches, because one of them may fill the tick."""
 LOCKS_PER_STEP = 1_000
+PASSED_OVER_PER_LOCK = 20
 NOTED_PER_STEP = 2_000
 RECHECKED_PER_SWEEP = 500
 
@@ -451,7 +453,11 @@ class Planner:
         if not (locks := self.queue.take_unsettled_locks(LOCKS_PER_STEP)):
             return
         free = [lock for lock in locks if not (self.queue.holder_of(lock) or lock in self._fetched_locks)]
-        firsts = self._rows.first_for_locks(free, tick.now, tick.quarantine.held_runs)
+        firsts, passed_over = dict[str, Any](), list(tick.quarantine.held_runs)
+        for _count in range(PASSED_OVER_PER_LOCK):
+            firsts |= (found := self._rows.first_for_locks(free, tick.now, passed_over))
+            free = [lock for lock, run in found.items() if self.queue.is_not_ready_for(lock, run.id)]
+            passed_over += [found[lock].id for lock in free]
         self._fetched_locks.difference_update(locks)
         decisions = Decisions()
         for lock in locks:

@@ -151,6 +151,10 @@ class RunQueue:
     def holder_of(self, lock: str) -> int | None:
         return run.id if (run := self._lock_holders.get(lock)) else self.places.holder_of(lock)
 
+    def is_not_ready_for(self, lock: str, run_id: int) -> bool:
+        """Whether the run is in memory and waits for something else first, such as its key."""
+        return run_id in self.runs and self.runs[run_id] not in self._lock_waiters.get(lock, ())
+
     def take_unsettled_locks(self, most: int) -> list[str]:
         locks = list(islice(self._unsettled_locks, most))
         for lock in locks:

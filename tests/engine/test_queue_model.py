@@ -205,7 +205,7 @@ def test_the_queue_does_what_the_model_does(monkeypatch):
     seen = Counter()
     for seed in SEEDS:
         print("Seed", seed)
-        monkeypatch.setattr(backlog, "PAGE", 2 if seed % 2 else 500)
+        monkeypatch.setattr(backlog, "PAGE", 6 if seed % 2 else 500)
         with new_world() as world, transaction.atomic(alias()):
             story = Story(world, seed)
             story.play()

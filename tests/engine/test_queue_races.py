@@ -168,3 +168,14 @@ def test_a_job_keeps_its_lock_at_a_takeover_while_its_task_is_set_aside(world, m
     world.advance("1s")
 
     assert [run.state for run in world.runs("first") + world.runs("second")] == ["running", "pending"]
+
+
+def test_a_run_that_waits_for_its_key_does_not_hold_up_its_lock(world):
+    task = world.add("a", lock="customer:{customer}", kwargs={"customer": 0})
+    for key, customer in [("k", 2), ("holder", 1), ("k", 1), ("last", 1)]:
+        api.run_at(task, NOW, key=key, kwargs={"customer": customer})
+        world.advance("1s")
+
+    world.settle([(job, "") for job in world.running.values() if job.key == "holder"])
+
+    assert sorted(job.key for job in world.running.values()) == ["k", "last"]

@@ -9,6 +9,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connections
 
+from django_sched.api import one_offs
 from django_sched.models.database import alias
 from tests.faults.site import Site
 from tests.servers import SERVERS, MariaDB, PostgreSQL
@@ -60,6 +61,7 @@ def site(request, servers, tmp_path, django_db_blocker):
     config = environ.Env.db_url_config(url)
     connections.settings[name] = connections.configure_settings({"default": config})["default"]
     del connections[name]
+    one_offs._targets.clear()  # they were read from another database
     with django_db_blocker.unblock():
         try:
             if server:
