@@ -396,8 +396,9 @@ class WaitingRows:
         """Each lane, and the time of its first run. It takes one step in the index for each."""
         readable = "ready_at BETWEEN '1970-01-01' AND '9999-01-01'"
         if self.sql.vendor.has_quick_distinct:
+            # Told of one state, MariaDB would read every run that has it.
             statement = f"""SELECT lane, MIN(ready_at) AS ready_at FROM {{run}}
-                WHERE state = 'pending' AND lane > '' AND {readable} GROUP BY state, lane"""
+                WHERE state BETWEEN 'pending' AND 'pendingz' AND lane > '' AND {readable} GROUP BY state, lane"""
         else:
             following = "(SELECT lane FROM {run} WHERE state = 'pending' AND lane > %s ORDER BY lane LIMIT 1)"
             statement = f"""WITH RECURSIVE lanes (name) AS (

@@ -123,9 +123,9 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
         """
         runs = self.history().filter(task=models.OuterRef("pk")).exclude(state=State.SKIPPED).newest_first()
         others = runs.ended().order_by("-task_id", "-finished_at") if by_end else runs
-        return Coalesce(
-            *(models.Subquery(some.values(column)[:1]) for some in (runs.without_own_arguments(), others))
-        )
+        # In the order of the index of keys. MariaDB would sort, although all these have the same key.
+        plain = runs.without_own_arguments().order_by("-key", "-task_id", "-scheduled_for", "-attempt")
+        return Coalesce(*(models.Subquery(some.values(column)[:1]) for some in (plain, others)))
 
 
 class Run(models.Model):
