@@ -14,7 +14,7 @@ from django_sched.db import Store
 from django_sched.db.runs import WaitingRows
 from django_sched.models import Hold, Node, Run, Task
 from django_sched.models.database import utcnow
-from django_sched.rules.rows import read_lane
+from django_sched.rules.rows import LOCK_LANE, read_lane
 from django_sched.rules.states import Reason, State, WaitingFor
 from django_sched.templatetags.display import Links, brief
 
@@ -54,9 +54,10 @@ class Load:
 def first_waiting(after: datetime | None = None) -> dict[int, datetime]:
     """For each task, the earliest time of its pending runs. It reads one run of each lane.
 
-    The runs that a scheduler has taken up count only if their time is `after` this one.
+    Runs that wait for a lock are left out. Those in a scheduler's memory count only if they are due `after`.
     """
-    times = [(read_lane(lane)[0], at) for lane, at in WaitingRows(Store().sql).lanes()]
+    lanes = WaitingRows(Store().sql).lanes()
+    times = [(read_lane(lane)[0], at) for lane, at in lanes if not lane.startswith(LOCK_LANE)]
     times += [(pk, at) for pk, _waiting_for, at in _taken_up() if not after or at > after]
     return dict(sorted(times, reverse=True))
 

@@ -398,7 +398,8 @@ class WaitingRows:
         if self.sql.vendor.has_quick_distinct:
             # Told of one state, MariaDB would read every run that has it.
             statement = f"""SELECT lane, MIN(ready_at) AS ready_at FROM {{run}}
-                WHERE state BETWEEN 'pending' AND 'pendingz' AND lane > '' AND {readable} GROUP BY state, lane"""
+                WHERE state BETWEEN 'pending' AND 'pendingz' AND lane > '' AND {readable}
+                GROUP BY state, lane"""
         else:
             following = "(SELECT lane FROM {run} WHERE state = 'pending' AND lane > %s ORDER BY lane LIMIT 1)"
             statement = f"""WITH RECURSIVE lanes (name) AS (

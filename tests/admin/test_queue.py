@@ -53,6 +53,16 @@ def test_the_queue_counts_each_tasks_runs(admin_client, monkeypatch, transaction
     assert "No free worker" in visit(admin_client, "run_queue").words
 
 
+def test_runs_that_wait_for_a_lock_are_counted_and_break_no_page(world, admin_client):
+    task = world.add("sync", lock="shop")
+    for _count in range(3):
+        api.run_at(task, "1s")
+    world.advance("1m")
+    row = loads(admin_client)["sync"]
+    assert (row["load"].running, row["load"].due, row["held_by"]) == (1, 2, ["Locks"])
+    assert "Running" in visit(admin_client, "task_changelist").words
+
+
 def test_a_count_that_stops_says_so(admin_client, monkeypatch):
     monkeypatch.setattr(queue, "PAGE", 2)
     monkeypatch.setattr(queue, "COUNTED", 3)
