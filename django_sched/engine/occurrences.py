@@ -195,9 +195,8 @@ class Occurrences:
         if not (since := min(filter(None, (run.interval_start for run in self._unsure)), default=None)):
             return
         task_ids, stored = {run.task.id for run in self._unsure}, defaultdict(list)
-        for other in self.quarantine.read(
-            task_ids, lambda ids: self.runs.between(ids, since + INSTANT, self.now)
-        ):
+        period = since + INSTANT, max(run.scheduled_for for run in self._unsure)
+        for other in self.quarantine.read(task_ids, lambda ids: self.runs.between(ids, *period)):
             if not other.is_manual:
                 stored[other.task_id].append(other.scheduled_for)
         for run in self._unsure if stored else ():
