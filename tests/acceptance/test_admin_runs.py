@@ -17,7 +17,7 @@ def watch_cancel_and_time_out(client, folder, executor=""):
     page = page_once_it_says(run, "step 1 step 2")
     assert "2 / 3" in page.words
     page.follow("Cancel run").press("Yes, cancel it")
-    assert "step 1 step 2" in page_once_it_says(run, "Cancelled by admin while it ran").words
+    assert "step 1 step 2" in page_once_it_says(run, "cancelled by admin").words
 
     api.add("@manual", watched.two_steps, name=task.name, timeout="1s", on_timeout=watched.silent_callback)
     page = page_once_it_says(api.run_now(task), "The callback completed")

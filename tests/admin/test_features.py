@@ -164,3 +164,20 @@ def test_the_hold_has_a_button_and_a_banner_on_every_page():
     api.hold(by="someone")
     question.press("Release").press("Release")
     assert not Hold.objects.exists()
+
+
+def test_a_second_hold_or_release_changes_nothing_and_says_so(admin_client):
+    question = visit(admin_client, "node_hold")
+    api.hold(by="someone")
+    assert "It was already on hold." in question.press("Hold", cause="Mine").words
+    assert Hold.objects.get().by == "someone"
+
+    question = visit(admin_client, "node_release")
+    api.release()
+    assert "It was not on hold." in question.press("Release").words
+
+
+def test_a_schedulers_own_address_leads_to_the_list(admin_client):
+    address = url("node_changelist") + "leader/change/"
+    assert admin_client.get(address).url == url("node_changelist")
+    assert admin_client.post(address).status_code == 403

@@ -218,3 +218,14 @@ def test_a_bad_edit_that_was_not_checked_stops_its_tasks_until_it_is_mended(worl
     api.add_calendar("office")
     world.advance("1d")
     assert len(world.runs("one")) == 1
+
+
+def test_a_single_time_moves_when_its_day_is_closed_later():
+    with testing.Clock(FRIDAY) as clock:
+        api.add_calendar("office")
+        api.add("@at 2030-12-23 12:00", NOTHING, calendar="office", on_closed_day="next")
+        clock.advance("1h")
+
+        api.add_calendar("office", closed=["2030-12-23"])
+
+        assert [run.scheduled_for.day for run in clock.advance("7d")] == [24]

@@ -30,6 +30,8 @@ def together(*calls):
 
     def run(call):
         try:
+            if not HAS_ROW_LOCKS:  # they go one at a time, and the last may wait for more than the usual 5 s
+                connections[alias()].cursor().execute("PRAGMA busy_timeout = 60000")
             start.wait(30)
             with writing():
                 return call()

@@ -324,3 +324,9 @@ def test_a_scheduler_runs_tasks_on_each_kind_of_pool(runscheduler):
         runs = [ended(api.run_now(task)) for task in tasks]
     assert [run.state for run in runs] == ["completed"] * 3
     assert len({run.result for run in runs}) == 3
+
+
+def test_a_job_whose_own_code_cancels_its_task_fails(pool):
+    outcome = pool.run("", "cancel itself", **of("waiting"))
+    assert outcome.reason == "error"
+    assert "task was cancelled" in outcome.error

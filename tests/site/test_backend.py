@@ -268,3 +268,11 @@ def test_django_logs_a_failure_and_on_request_a_start_and_a_success(clock, caplo
     assert logged(misbehave.enqueue("uuid")) == logged(double.enqueue(None)) == ["FAILED"]
     caplog.set_level("INFO", PACKAGE)
     assert logged(echo.enqueue()) == logged(double.enqueue(1)) == ["RUNNING", "SUCCESSFUL"]
+
+
+def test_the_check_asks_for_the_app(monkeypatch):
+    backend = SchedBackend("default", BACKEND)
+    assert list(backend.check()) == []
+
+    monkeypatch.setattr("django.apps.apps.is_installed", lambda name: False)
+    assert [error.id for error in backend.check()] == ["django_sched.E040"]

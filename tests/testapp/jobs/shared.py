@@ -71,6 +71,9 @@ async def waiting(what, argument=None):
         _announce()
     if what == "sleep":
         await asyncio.sleep(600)
+    if what == "cancel itself":
+        asyncio.current_task().cancel()
+        await asyncio.sleep(600)
     while what == "deaf":
         with suppress(asyncio.CancelledError):
             await asyncio.sleep(600)
