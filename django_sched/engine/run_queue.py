@@ -251,7 +251,7 @@ class RunQueue:
 
     def update(self, task: TaskRow, now: datetime) -> None:
         """Put a task's runs through its policies again, if those have changed."""
-        if not (own := self._tasks.get(task.id)) or own.task[:-1] == task[:-1]:
+        if not (own := self._tasks.get(task.id)) or own.task.at(task.position) == task:
             return
         runs = sorted(own.runs.values(), key=order_to_add)
         for run in runs:

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum, auto
 from itertools import product
 from typing import Any
@@ -270,7 +271,13 @@ class Runner:
         """Find out what became of writes that got no answer, and of runs that others have ended."""
         running_here = set(tick.store.runs.running_here())
         others = [each for run_id, each in self._unstored.items() if run_id not in running_here]
-        rows = tick.store.runs.status(each.run.id for each in others)
+        rows = tick.store.runs.status(self._unstored)
+        for run_id in running_here & rows.keys():
+            owned = self._owned[run_id]
+            if owned.stage is Stage.CLAIMED and rows[run_id].cancel_requested:
+                reason, error = Reason.CANCELLED.value, _("Cancelled before it started.")
+                owned.stage = Stage.ENDED
+                owned.outcome = Outcome(_job(owned.run), reason, tick.now, timedelta(0), error)
         for owned in others:
             run_id, outcome, row = owned.run.id, owned.outcome, rows.get(owned.run.id)
             if owned.stage is Stage.CLAIMED:  # the claim was rolled back

@@ -51,7 +51,7 @@ class TaskRow(NamedTuple):
     def runs_once(self) -> bool:
         return self.timing.once or schedules.kind_of(self.timing.schedule) == "at"
 
-    def at(self, position: ScheduleState) -> "TaskRow":
+    def at(self, position: ScheduleState | None) -> "TaskRow":
         """The same task with another position."""
         return self._replace(position=position)
 

@@ -14,6 +14,7 @@ from django_sched.db import Stale
 from django_sched.db.runs import RunStore
 from django_sched.db.sql import Sql
 from django_sched.engine import backlog, run_queue
+from django_sched.engine.runner import Runner
 from django_sched.models import Run, SetAside, Task
 from django_sched.models.command import notify
 from django_sched.models.database import alias
@@ -200,6 +201,20 @@ def test_a_task_set_aside_by_a_commit_that_got_no_answer_comes_back(world):
     world.advance("1s")
 
     assert not SetAside.objects.exists()
+
+
+def test_a_run_cancelled_after_a_claim_that_got_no_answer_never_starts(world):
+    world.settle()
+    run = api.run_at(world.add("a"), NOW)
+    with mock.patch.object(Runner, "dispatch", side_effect=Stale):  # the commit has gone through
+        assert not world.try_turn()
+    assert api.cancel(run).state == "running"
+
+    world.loop.runner.doubt()
+    world.advance("1s")
+
+    run.refresh_from_db()
+    assert (world.starts, run.reason) == ([], "cancelled")
 
 
 # Locks.
