@@ -4,14 +4,15 @@ import json
 import math
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from django.apps import apps
 from django.db import DatabaseError, Error, IntegrityError, connections, models, router, transaction
@@ -112,6 +113,10 @@ class Vendor:
             cursor = self._cursor()
             cursor.execute(text, self._encode(params) or None)
             return cursor
+
+    def run_often(self, name: str, text: str, params: Values) -> Any:
+        """`run`, for a statement that a site may repeat many times on one connection."""
+        return self.run(text, params)
 
     def update(self, update: Update, rows: list[Values], params: Values) -> int:
         """Returns the number of rows matched. `params` are those of `update.also` and `update.where`."""
@@ -301,6 +306,12 @@ def quoted(*names: str) -> str:
 
 CHANNEL = "django_sched"
 IN_TRANSACTION = (1, 2, 3)  # libpq's ACTIVE, INTRANS and INERROR
+PREPARE_AFTER = 5
+NO_SUCH_STATEMENT, DUPLICATE_STATEMENT = "26000", "42P05"
+
+_uses = WeakKeyDictionary[Any, Counter[str]]()
+"""How often each of the driver's connections has run each statement."""
+_cannot_prepare = WeakSet[Any]()
 
 
 class PostgreSQL(Vendor):
@@ -321,6 +332,35 @@ class PostgreSQL(Vendor):
     _limits: dict[str, Any]
 
     # Statements.
+
+    def run_often(self, name: str, text: str, params: Values) -> Any:
+        """Planning takes longer than running, so a session that repeats it has it prepared.
+
+        Not inside a transaction, which would be lost if the site had discarded the statement.
+        """
+        self.connection.ensure_connection()
+        driver = self.connection.connection
+        if not self.connection.autocommit:
+            return self.run(text, params)
+        uses = _uses.setdefault(driver, Counter())
+        uses[name] += 1
+        if uses[name] == PREPARE_AFTER and not self._can_prepare(self._ask_if_pooled()):
+            _cannot_prepare.add(driver)
+        if uses[name] < PREPARE_AFTER or driver in _cannot_prepare:
+            return self.run(text, params)
+        try:
+            if uses[name] == PREPARE_AFTER:
+                self.prepare(name, text)
+            return self.run(f"EXECUTE sched_{name}({', '.join(['%s'] * len(params))})", params)
+        except DatabaseError as error:
+            if _sqlstate(error) not in (NO_SUCH_STATEMENT, DUPLICATE_STATEMENT):
+                raise
+        _cannot_prepare.add(driver)
+        return self.run(text, params)
+
+    def prepare(self, name: str, text: str) -> None:
+        numbers = count(1)
+        self.run(f"PREPARE sched_{name} AS " + re.sub("%s", lambda _: f"${next(numbers)}", text))
 
     def update(self, update: Update, rows: list[Values], params: Values) -> int:
         return int(self.run(self.update_statement(update), self.update_params(update, rows, params)).rowcount)
@@ -428,9 +468,8 @@ class PostgreSQL(Vendor):
     # The loop's connection.
 
     def start_session(self, idle_seconds: float) -> None:
-        [pid] = self.run("SELECT pg_backend_pid()").fetchone()  # a pooler gives the driver a made-up one
-        self._is_pooled = pid != self.connection.connection.info.backend_pid
-        self.has_single_trip = not (self._is_pooled or self.connection.features.uses_server_side_binding)
+        self._is_pooled = self._ask_if_pooled()
+        self.has_single_trip = self._can_prepare(self._is_pooled)
         idle_ms = int(idle_seconds * 1000)
         self._limits = {
             "lock_timeout": int(LOCK_WAIT * 1000),
@@ -473,8 +512,19 @@ class PostgreSQL(Vendor):
         if self.connection.connection:
             self.connection.connection.close()  # or Django's pool would lend it out with our settings
 
+    def _can_prepare(self, is_pooled: bool) -> bool:
+        return not (is_pooled or self.connection.features.uses_server_side_binding)
+
+    def _ask_if_pooled(self) -> bool:
+        [pid] = self.run("SELECT pg_backend_pid()").fetchone()  # a pooler gives the driver a made-up one
+        return bool(pid != self.connection.connection.info.backend_pid)
+
     def _set_limits(self, *, local: bool) -> None:
         self.run("SELECT " + ", ".join(f"set_config('{k}', '{v}', {local})" for k, v in self._limits.items()))
+
+
+def _sqlstate(error: Exception) -> str | None:
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
 
 
 @cache

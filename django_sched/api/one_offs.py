@@ -68,6 +68,8 @@ def run_at(
     With `replace=False`, that one is kept and returned instead.
     """
     options = _options(priority, by)
+    if not isinstance(replace, bool):
+        raise ValidationError({"replace": _("Use True or False.")})
     if key is None:
         return _add(task, when, args, kwargs, options)
     store, key = OneOffStore(), checked_key(key)

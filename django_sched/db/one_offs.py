@@ -68,8 +68,10 @@ class OneOffStore:
 
     def add_if_unchanged(self, run: Run, target: Target) -> bool:
         """Store the run, unless its task has been written since it was read. It is one statement."""
-        statement = f"{FROM_TASK} WHERE id = %s AND {self.sql.vendor.ROW_VERSION} = %s RETURNING id"
-        return self._saved(run, *self.sql.column(statement, [*_values(run), run.task_id, target.version]))
+        vendor = self.sql.vendor
+        text = vendor.translate(f"{FROM_TASK} WHERE id = %s AND {vendor.ROW_VERSION} = %s RETURNING id")
+        row = vendor.run_often("enqueue", text, [*_values(run), run.task_id, target.version]).fetchone()
+        return self._saved(run, *row or ())
 
     def add_many(self, runs: list[Run]) -> None:
         """Store runs of one task and time, with keys that are new, and give them their ids."""

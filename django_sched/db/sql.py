@@ -4,14 +4,12 @@ In a statement, `{run}` is a table, `{now}` the database's clock, `{ids}` a list
 the rows that are read, `"name"` is a quoted column, and `UTC(column)` a time to be read with `instant()`.
 """
 
-import re
 import time
 from collections import namedtuple
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from itertools import count
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -175,11 +173,9 @@ class SingleTripBatch(WriteBatch):
 
     def _add(self, name: str, update: str, params: Values, rows: int) -> None:
         if name not in self._prepared:
-            numbers = count(1)
-            update = re.sub("%s", lambda _: f"${next(numbers)}", update)
             # A wrong count divides by zero, which is how plain SQL aborts its transaction.
-            check = f"SELECT 1 / (COUNT(*) = ${len(params) + 1})::int AS rows_as_expected FROM matched"
-            self._vendor.run(f"PREPARE sched_{name} AS WITH matched AS ({update} RETURNING 1) {check}")
+            check = "SELECT 1 / (COUNT(*) = %s)::int AS rows_as_expected FROM matched"
+            self._vendor.prepare(name, f"WITH matched AS ({update} RETURNING 1) {check}")
             self._prepared.add(name)
         self._calls.append(f"EXECUTE sched_{name}({'%s, ' * len(params)}%s)")
         self._params += (*params, rows)

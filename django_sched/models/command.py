@@ -21,6 +21,7 @@ QUIET, COVERED = timedelta(milliseconds=20), timedelta(milliseconds=100)
 
 So the leader looks again after that moment, and that far back.
 """
+REMEMBERED_LANES = 1_000
 
 _announced: dict[str, tuple[float, datetime]] = {}
 
@@ -60,6 +61,8 @@ def announce(lane: str, ready_at: datetime | None) -> None:
 def _announce(lane: str, ready_at: datetime) -> None:
     quiet_until, covers_from = _announced.get(lane, (0, ready_at))
     if time.monotonic() >= quiet_until or ready_at < covers_from:
+        if len(_announced) >= REMEMBERED_LANES:
+            _announced.clear()
         _announced[lane] = time.monotonic() + QUIET.total_seconds(), ready_at - COVERED
         vendor_of(connections[alias()]).notify(f"{ready_at.isoformat()} {lane}")
 

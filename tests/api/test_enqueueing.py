@@ -11,10 +11,10 @@ from django.db import connections, transaction
 
 from django_sched import api, limits, testing
 from django_sched.api import runs
-from django_sched.db.sql import Sql
 from django_sched.models import Command, Run, Task
 from django_sched.models.database import alias
 from django_sched.services.pruning import prune
+from django_sched.vendors import Vendor
 from tests.commands import sched
 from tests.declaring import MODULE, code  # noqa: F401
 from tests.editing.test_concurrent_edits import together
@@ -104,13 +104,14 @@ def test_a_run_without_a_key_is_one_insert(monkeypatch):
     api.run_at(basic.echo, NOW)
     api.run_at(basic.echo, NOW)
     Command.objects.all().delete()
-    statements, texts = [], Sql._texts
-    monkeypatch.setattr(Sql, "_texts", lambda *args: statements.append(args[1].split()[0]) or texts(*args))
+    statements, run = [], Vendor.run
+    monkeypatch.setattr(Vendor, "run", lambda *args: statements.append(args[1].split()[0]) or run(*args))
 
     api.run_at(basic.echo, NOW)
 
-    # Elsewhere the task is read first.
-    assert statements == (["INSERT"] if connections[alias()].vendor == "postgresql" else ["SELECT"])
+    # Elsewhere the task is read first. SQLite's insert uses a cursor of its own.
+    expected = {"postgresql": ["INSERT"], "mysql": ["SELECT", "INSERT"], "sqlite": ["SELECT"]}
+    assert statements == expected[connections[alias()].vendor]
     assert (Run.objects.count(), Command.objects.count()) == (3, 0)
 
 
@@ -126,6 +127,26 @@ def test_a_dead_connection_is_replaced_if_the_site_has_health_checks(monkeypatch
     api.run_at(basic.echo, NOW)
 
     assert Run.objects.count() == 2
+
+
+@pytest.mark.django_db(transaction=True, databases="__all__")
+def test_a_connection_that_enqueues_often_survives_edits_and_a_reset_of_its_session():
+    connection, task = connections[alias()], api.add("@manual", basic.echo)
+    connection.close()
+
+    def enqueue_ten():
+        return {api.run_at(task, NOW, args=["100%"], priority=n or None).lock for n in range(10)}
+
+    assert enqueue_ten() == {""}
+    Task.objects.update(lock="v:{value}")
+    assert enqueue_ten() == {"v:100%"}
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("DEALLOCATE ALL")
+    with transaction.atomic(alias()):
+        enqueue_ten()
+    enqueue_ten()
+
+    assert [run.own_args for run in Run.objects.all()] == [["100%"]] * 40
 
 
 # A function names its task.

@@ -87,6 +87,7 @@ def test_a_site_without_time_zones_passes_naive_times(remind, settings):
         ({"when": None}, "when", "not a time"),
         ({"when": "01/02/2031"}, "when", "not a time"),
         ({"when": "09:00:00"}, "when", "time of day"),
+        ({"replace": "no"}, "replace", "True or False"),
         ({"key": " "}, "key", "from 1 to"),
         ({"key": "k" * (limits.KEY_LENGTH + 1)}, "key", "from 1 to"),
         ({"key": "a\0b"}, "key", "control"),
