@@ -58,6 +58,7 @@ def test_runs_that_wait_for_a_lock_are_counted_and_break_no_page(world, admin_cl
     for _count in range(3):
         api.run_at(task, "1s")
     world.advance("1m")
+    scheduler()
     row = loads(admin_client)["sync"]
     assert (row["load"].running, row["load"].due, row["held_by"]) == (1, 2, ["Locks"])
     assert "Running" in visit(admin_client, "task_changelist").words
