@@ -61,7 +61,7 @@ def test_runs_that_wait_for_a_lock_are_counted_and_break_no_page(world, admin_cl
     scheduler()
     row = loads(admin_client)["sync"]
     assert (row["load"].running, row["load"].due, row["held_by"]) == (1, 2, ["Locks"])
-    assert "Running" in visit(admin_client, "task_changelist").words
+    assert "sync" in visit(admin_client, "task_changelist").links
 
 
 def test_a_count_that_stops_says_so(admin_client, monkeypatch):
