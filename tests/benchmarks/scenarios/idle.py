@@ -25,3 +25,8 @@ def idle(trial, size):
         "processes": len(trial.tree()),
         "ready, s": ready,
     }
+
+
+def with_deadlines(trial, size):
+    trial.system.fields = {"deadline": "1h"}
+    return idle(trial, size)

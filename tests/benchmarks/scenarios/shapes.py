@@ -34,6 +34,10 @@ def timeouts(trial, size):
     return burst_of(trial, [entry(name, timeout="10m") for name in names(size)])
 
 
+def deadlines(trial, size):
+    return burst_of(trial, [entry(name, deadline="1h") for name in names(size)])
+
+
 def prerequisites(trial, size):
     """Each task has a prerequisite of its own, so there are twice as many runs."""
     first = [entry(f"before-{name}") for name in names(size)]

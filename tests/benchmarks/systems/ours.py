@@ -27,7 +27,7 @@ class System(Base):
     """What every task of a burst gets."""
 
     def seed(self, names, at, work="nothing"):
-        api.add_many(entry(name, work, schedule=daily(at)) for name in names)
+        api.add_many(entry(name, work, schedule=daily(at)) | self.fields for name in names)
 
     def start_with_instants(self, trial):
         trial.start()
