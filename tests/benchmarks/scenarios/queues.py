@@ -8,6 +8,7 @@ from itertools import count
 from django.contrib.contenttypes.models import ContentType
 from django.db import connection, connections, transaction
 
+from django_sched import api
 from tests.benchmarks.scenarios.latencies import sample
 from tests.benchmarks.systems.base import analyze, flush_to_disk, names, select_one
 from tests.benchmarks.trial import sleep_until
@@ -48,6 +49,7 @@ def time_enqueue(trial):
 
 def site(trial, size):
     """`size` processes each insert a row in a transaction. With it go nothing, a second row, or a job."""
+    api.hold()  # or the jobs would take the site's two cores
     trial.start()
     extras = {
         "alone": lambda name: None,
