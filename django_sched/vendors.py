@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -536,6 +536,7 @@ def _from_array(model: Any, names: tuple[str, ...]) -> list[str]:
     return [f"(v ->> {n})::{'text' if kind.startswith('varchar') else kind}" for n, kind in enumerate(kinds)]
 
 
+ROWS_PER_UPDATE, CHARACTERS_PER_UPDATE = 50, 50_000
 CANT_CHANGE_TRANSACTION = 1568
 _NOT_WRITES = ("SELECT", "(SELECT", "SET", "SAVEPOINT", "RELEASE")
 
@@ -558,6 +559,25 @@ class MySQL(Vendor):
     seeks_by_rows = False
 
     # Statements.
+
+    def update(self, update: Update, rows: list[Values], params: Values) -> int:
+        """The driver would send a statement for each row, so small rows share one."""
+        also, where = self._split(update, params)
+        key, *columns = update.columns
+        # Without the hint it may scan the table, and wait at a row that is not committed.
+        table, matched = f"{update.model._meta.db_table} t FORCE INDEX (PRIMARY)", 0
+        encoded = self._encode_rows(update.model, update.columns, rows)
+        longest = max(sum(len(value) for value in row if isinstance(value, str)) for row in encoded)
+        size = max(min(ROWS_PER_UPDATE, CHARACTERS_PER_UPDATE // (longest + 1)), 1)
+        for batch in (encoded[at : at + size] for at in range(0, len(encoded), size)):
+            ids = ",".join(f"{row[0]:d}" for row in batch)
+            choice = f"ELT(FIELD(t.{key}, {ids}){', %s' * len(batch)})"
+            changes = [self.translate(update.also), *(f"`{name}` = {choice}" for name in columns)]
+            _ids, *by_column = zip(*batch, strict=True)
+            text = f"UPDATE {table} SET {', '.join(filter(None, changes))} WHERE t.{key} IN ({ids})"
+            values = [*also, *chain.from_iterable(by_column), *where]
+            matched += self.run(f"{text} AND {self.translate(update.where)}", values).rowcount
+        return matched
 
     def insert(self, insert: Insert, rows: list[Values], *, nowait: bool) -> list[int | None]:
         """It cannot be told to ignore one key alone, so look for the row after a refusal."""
