@@ -3,7 +3,7 @@ from django.db import migrations
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0016_find_runs_by_key"),
+        ("django_sched", "0017_find_runs_by_key"),
     ]
 
     operations = [

@@ -3,7 +3,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0012_queue_runs_in_lanes"),
+        ("django_sched", "0013_queue_runs_in_lanes"),
     ]
 
     operations = [

@@ -4,7 +4,7 @@ import django_sched.models.fields
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_sched", "0017_share_options_of_internal_tables")]
+    dependencies = [("django_sched", "0018_share_options_of_internal_tables")]
 
     operations = [
         migrations.AddIndex(

@@ -5,7 +5,7 @@ import django_sched.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0013_alert_channels"),
+        ("django_sched", "0014_alert_channels"),
     ]
 
     operations = [

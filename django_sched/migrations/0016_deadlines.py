@@ -7,7 +7,7 @@ import django_sched.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_sched", "0014_wake_runs"),
+        ("django_sched", "0015_wake_runs"),
     ]
 
     operations = [

@@ -30,7 +30,7 @@ def upgrade_one_off_runs(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) ->
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_sched", "0015_deadlines")]
+    dependencies = [("django_sched", "0016_deadlines")]
 
     operations = [
         migrations.AddIndex(
