@@ -8,12 +8,13 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
-from django.db.models import Exists, F, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q, Value
 
 from django_sched import conf
 from django_sched.db.sql import Columns, Sql, WriteBatch, duration, instant
 from django_sched.models import Node, Run, Start
 from django_sched.models.database import DatabaseTime, batched, pks
+from django_sched.models.fields import InstantField
 from django_sched.rules.fan_out import Result, Source
 from django_sched.rules.rows import NO_WAIT_REASON, Ending, RunRow, RunSummary, TaskRow, WaitReason
 from django_sched.rules.states import RETRYABLE, Reason, State, Trigger
@@ -469,7 +470,7 @@ class WaitingRows:
         has_input_to_wait_for = Exists(Run.objects.filter(pk=OuterRef("cause_run_id"), finished_at=None))
         waiting = Run.objects.filter(state=State.PENDING, lane__gt="", ready_at__gt=ahead)
         wrong = waiting.filter(
-            Q(ready_at__gt=ahead + F("snoozed_for"))
+            Q(ready_at__gt=Value(ahead, InstantField()) + F("snoozed_for"))
             | Q(~has_input_to_wait_for, snoozed_for=None, scheduled_for__lte=now)
         )
         self.sql.update(RECALL, [(run_id,) for run_id in pks(wrong)], now, skip_locked=True)
