@@ -1,6 +1,5 @@
 """The back end for `django.tasks` and for its backport. An enqueued task is a one-off run."""
 
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -20,7 +19,6 @@ from django_sched import actions, conf
 from django_sched.actions import tasks
 
 PACKAGES = ("django.tasks", "django_tasks") if django.VERSION >= (6, 0) else ("django_tasks",)
-RESULT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,17})-([0-9a-f]{1,64})")
 
 BaseTaskBackend: Any = (
     object if TYPE_CHECKING else import_module(f"{PACKAGES[0]}.backends.base").BaseTaskBackend
@@ -76,11 +74,8 @@ class SchedBackend(BaseTaskBackend):  # type: ignore[misc]
         from django_sched.models import Run
 
         attempts = []
-        if found := RESULT_ID.fullmatch(str(result_id)):
-            at = tasks.EPOCH + int(found[2]) * tasks.MICROSECOND
-            runs = Run.objects.filter(
-                task=int(found[1]), scheduled_for=at, key=found[3], enqueued__isnull=False
-            )
+        if lookup := tasks.result_lookup(result_id):
+            runs = Run.objects.filter(**lookup)
             attempts = list(runs.select_related("task").defer("output").order_by("attempt"))
         if not attempts:
             raise self._library.exceptions.TaskResultDoesNotExist(result_id)

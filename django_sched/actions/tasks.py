@@ -5,6 +5,7 @@ A site may use Django's package and its backport at once, so each task gets the 
 
 import json
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
+RESULT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,17})-([0-9a-f]{1,64})")
 
 
 class RunFailed(Exception):
@@ -62,6 +64,14 @@ def library_of(task: Any) -> Any:
 def result_id(task_id: int, scheduled_for: datetime, key: str) -> str:
     """What all the attempts of a run share. Unlike a run's id, no other run can get it after a fail-over."""
     return f"{task_id}-{(scheduled_for - EPOCH) // MICROSECOND}-{key}"
+
+
+def result_lookup(result: object) -> dict[str, Any] | None:
+    """For a `TaskResult` or its id, the filter that finds its run's attempts."""
+    if not (found := RESULT_ID.fullmatch(str(getattr(result, "id", result)))):
+        return None
+    at = EPOCH + int(found[2]) * MICROSECOND
+    return {"task": int(found[1]), "scheduled_for": at, "key": found[3], "enqueued__isnull": False}
 
 
 def options_of(task: Any, now: datetime) -> dict[str, Any]:

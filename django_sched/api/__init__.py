@@ -16,7 +16,7 @@ from django_sched.text.results import ResultNotStored
 _MODULES = {
     "django_sched.api.one_offs": "cancel_pending enqueue_many run_at",
     "django_sched.api.reprocessing": "backfill backfill_times plan_retry retry",
-    "django_sched.api.runs": "cancel run_many run_now wake",
+    "django_sched.api.runs": "cancel get_run run_many run_now wake",
     "django_sched.api.scheduler": "Scheduler",
     "django_sched.api.tasks": (
         "add add_calendar add_many delete list_tasks remove remove_all resume resume_all upcoming"
@@ -29,7 +29,7 @@ _MODULE_OF = {name: module for module, names in _MODULES.items() for name in nam
 if TYPE_CHECKING:
     from django_sched.api.one_offs import cancel_pending, enqueue_many, run_at
     from django_sched.api.reprocessing import backfill, backfill_times, plan_retry, retry
-    from django_sched.api.runs import cancel, run_many, run_now, wake
+    from django_sched.api.runs import cancel, get_run, run_many, run_now, wake
     from django_sched.api.scheduler import Scheduler
     from django_sched.api.tasks import (
         add,
@@ -79,6 +79,7 @@ __all__ = [
     "current_run",
     "delete",
     "enqueue_many",
+    "get_run",
     "get_task",
     "hold",
     "list_tasks",

@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
+from django_sched.actions.tasks import result_lookup
 from django_sched.editing.scheduled import TaskRef
 from django_sched.editing.writer import get_task, get_tasks
 from django_sched.engine import recorder
@@ -23,7 +24,8 @@ from django_sched.rules.states import UNFINISHED, State, Trigger
 from django_sched.rules.timing import INSTANT, READ_AHEAD
 from django_sched.services.reporting import report
 
-RunRef = Run | int
+RunRef = Run | int | str
+"""A run or its id, or the id of a `TaskResult`."""
 
 
 def run_now(
@@ -131,7 +133,7 @@ def wake(run: RunRef, value: Any = None, *, by: str = "") -> bool:
         if last.part is None and last.task.dependencies.filter(for_each=True).exists():
             raise ValidationError(_("A fan-out's step calls no job. Wake one of its parts."))
         call = last.snoozes + 1 if last.state == State.RUNNING else last.snoozes
-        if last.woken_call == call:
+        if last.woken_call is not None and last.woken_call >= call:
             return False
         wakes = [*(last.wakes or [])[-1:], {"call": call, "value": value, "by": by}]
         now = utcnow()
@@ -142,7 +144,10 @@ def wake(run: RunRef, value: Any = None, *, by: str = "") -> bool:
 
 
 def get_run(run: RunRef) -> Run:
+    """The stored run. For the id of a `TaskResult`, its latest attempt."""
     try:
+        if lookup := result_lookup(run):
+            return Run.objects.filter(**lookup).latest("attempt")
         return Run.objects.get(pk=run.pk if isinstance(run, Run) else run)
     except (Run.DoesNotExist, TypeError, ValueError):
         raise Run.DoesNotExist(_("There is no run %r.") % (run,)) from None

@@ -12,6 +12,8 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
+from django_sched import api
+from django_sched.actions.tasks import result_lookup
 from django_sched.cli.console import Console
 from django_sched.editing.writer import find_tasks
 from django_sched.models import Run, Tag, Task
@@ -96,11 +98,13 @@ def _suggestion(typed: str, names: Iterable[str]) -> str:
 
 
 def find_run(typed: str) -> Run:
-    if (pk := _id(typed.strip())) is None:
+    text = typed.strip()
+    if (pk := _id(text)) is None and not result_lookup(text):
         raise ValidationError(_("%s is not a run's id. `sched runs` lists them.") % quoted(typed))
-    if run := Run.objects.filter(pk=pk).first():
-        return run
-    raise ValidationError(_("There is no run %d.") % pk)
+    try:
+        return api.get_run(text if pk is None else pk)
+    except Run.DoesNotExist as error:
+        raise ValidationError(str(error)) from None
 
 
 def count(number: int, option: str, most: int) -> int:

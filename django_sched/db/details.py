@@ -53,16 +53,9 @@ class RunDetails(NamedTuple):
         return earlier.order_by("-scheduled_for").values_list("scheduled_for", flat=True).first()
 
     def woken(self, call: int) -> tuple[Any, str] | None:
-        """The value and the name of the wake for this call of the job. A wake outlasts automatic retries."""
-        run = Run.objects.only("task", "scheduled_for", "key", "attempt", "retries_used", "wakes").get(
-            pk=self.run_id
-        )
-        wakes = [wake for wake in run.wakes or () if wake["call"] == call]
-        if not wakes and call == 0:
-            failed = run.attempts().filter(attempt__range=(run.attempt - run.retries_used, run.attempt - 1))
-            last = failed.exclude(snoozes=0, woken_call=None).only("wakes", "snoozes").last()
-            wakes = [wake for wake in (last.wakes or ()) if wake["call"] >= last.snoozes] if last else []
-        return (wakes[0]["value"], wakes[0]["by"]) if wakes else None
+        """The value and the name of the wake for this call of the job."""
+        wakes = Run.objects.values_list("wakes", flat=True).get(pk=self.run_id) or ()
+        return next(((wake["value"], wake["by"]) for wake in wakes if wake["call"] == call), None)
 
     def prerequisites(self) -> dict[str, Ending | None]:
         """By task name. None for a prerequisite that has no run for this one."""

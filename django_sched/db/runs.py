@@ -280,6 +280,15 @@ class RunStore:
         for ids in batched(run_ids):
             Run.objects.filter(pk__in=ids, woken_call=F("snoozes")).update(due_at=now, ready_at=now)
 
+    def pass_on_wakes(self, retry_ids: dict[int, int]) -> None:
+        """By the failed run's id: its retry gets the wake of the call that failed, and the one after it."""
+        for ids in batched(retry_ids):
+            woken = Run.objects.filter(pk__in=ids, woken_call__gte=F("snoozes"))
+            for pk, snoozes, stored in list(woken.values_list("pk", "snoozes", "wakes")):
+                owed = [wake for wake in stored or () if wake["call"] >= snoozes]
+                wakes = [wake | {"call": call} for call, wake in enumerate(owed)]
+                Run.objects.filter(pk=retry_ids[pk]).update(wakes=wakes, woken_call=len(wakes) - 1)
+
     def fan_out(self, batch: WriteBatch, steps: list[RunRow]) -> None:
         batch.update(FAN_OUT, [(run.id, run.used, run.parts) for run in steps])
 

@@ -210,9 +210,11 @@ def _outcome_row(run: RunRow, outcome: Outcome) -> Values:
 def _add_retries(tick: Tick, failed: list[RunRow]) -> list[int]:
     """Store the next attempt at those of these runs that are owed one. Returns the new ids."""
     delays = tick.store.runs.retry_delays(run.id for run in failed) if failed else {}
-    retries = [_retry(run, tick, delays[run.id]) for run in failed if run.id in delays]
-    tick.store.runs.add(retries)
-    return [run.id for run in retries if run.id]
+    retries = {run.id: _retry(run, tick, delays[run.id]) for run in failed if run.id in delays}
+    tick.store.runs.add(list(retries.values()))
+    new_ids = {failed_id: retry.id for failed_id, retry in retries.items() if retry.id}
+    tick.store.runs.pass_on_wakes(new_ids)
+    return list(new_ids.values())
 
 
 def _retry(run: RunRow, tick: Tick, delay: timedelta) -> RunRow:

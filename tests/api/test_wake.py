@@ -148,3 +148,13 @@ def test_no_wake_is_lost_however_it_falls(runscheduler, executor):
     wait_for(task.runs.filter(state="running").exists)
     assert all(api.wake(run, number) for number, run in enumerate(runs))
     assert [ended(run).result for run in runs] == [[number, ""] for number in range(30)]
+
+
+@pytest.mark.parametrize("how", ["now", "one-off"])
+def test_a_retry_gets_each_wake_that_its_failed_attempt_was_owed_in_turn(clock, how):
+    run = start(how, "need_two_wakes", retries=1, retry_delay="1m")
+    clock.advance("1s")
+    api.wake(run, "first")
+    assert [each.reason for each in clock.advance()] == ["error"]
+    assert not api.wake(run, "third")
+    assert [(each.result, each.snoozes) for each in clock.advance("5m")] == [("second", 1)]

@@ -16,6 +16,7 @@ from django_sched.models import Run, Task
 from django_sched.models.database import alias
 from django_sched.remote import load_backend
 from django_sched.text.results import ResultNotStored
+from tests.commands import sched
 from tests.testapp import backported, queued
 from tests.testapp.queued import PACKAGE, double, echo, misbehave, third_time
 
@@ -276,3 +277,11 @@ def test_the_check_asks_for_the_app(monkeypatch):
 
     monkeypatch.setattr("django.apps.apps.is_installed", lambda name: False)
     assert [error.id for error in backend.check()] == ["django_sched.E040"]
+
+
+def test_the_id_of_a_result_leads_to_its_run(clock):
+    result = echo.enqueue(1)
+    [run] = clock.advance()
+    assert api.get_run(result.id) == run
+    assert api.retry(result.id, rerun=True) == api.get_run(result.id) != run
+    assert sched("show", result.id, "--json").json["attempt"] == 2

@@ -53,3 +53,14 @@ def charge(amount=1):
 
 def fail_once():
     assert api.current_run().attempt > 1
+
+
+def need_two_wakes():
+    """The second comes while the job has the first, and then the first attempt fails."""
+    run, (value, _by) = api.current_run(), wait()
+    if run.attempt == 1:
+        assert api.wake(run.id, "second")
+        raise ValueError
+    if value == "first":
+        raise api.Snooze("1d")
+    return value
