@@ -7,7 +7,7 @@ and then those runs. The scheduler knows nothing of that lock: it only sees `sup
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
@@ -22,11 +22,11 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from django_sched import declarations, limits, schedules
-from django_sched.actions.kinds import function_of
 from django_sched.api.runs import call_fields, cancel_runs, check_by, check_storable, get_run
 from django_sched.api.tasks import add
 from django_sched.db.one_offs import OneOffStore, Target
-from django_sched.editing.writer import get_task, task_key
+from django_sched.editing.scheduled import TaskRef
+from django_sched.editing.writer import get_task, is_function, task_key
 from django_sched.models import Run, Task, locks
 from django_sched.models.command import announce, notify
 from django_sched.models.database import pks, utcnow, writing
@@ -37,8 +37,6 @@ from django_sched.text.user_input import moment, quoted, tidy
 
 Key = str | int | UUID
 When = date | timedelta | str
-Runnable = Task | int | str | Callable[..., Any]
-"""A task, its id or its name, or the function that it runs."""
 
 KEY_COLUMNS = ("scheduled_for", "attempt", "state", "parts", "due_at", "sent_at", "finished_at")
 REMEMBERED_TASKS = 1_000
@@ -53,7 +51,7 @@ _targets: dict[int | str, Target] = {}
 
 
 def run_at(
-    task: Runnable,
+    task: TaskRef,
     when: When,
     *,
     args: Sequence[Any] | None = None,
@@ -91,7 +89,7 @@ def run_at(
 
 
 def enqueue(
-    task: Runnable,
+    task: TaskRef,
     when: When | None,
     *,
     args: Sequence[Any],
@@ -103,7 +101,7 @@ def enqueue(
     return _add(task, timedelta(0) if when is None else when, args, kwargs, fields | _options(priority, ""))
 
 
-def _add(task: Runnable, when: When, args: Any, kwargs: Any, fields: dict[str, Any]) -> Run:
+def _add(task: TaskRef, when: When, args: Any, kwargs: Any, fields: dict[str, Any]) -> Run:
     """Make a run that has no key of the caller's."""
 
     def new_run(target: Target) -> Run:
@@ -121,7 +119,7 @@ def _add(task: Runnable, when: When, args: Any, kwargs: Any, fields: dict[str, A
 
 
 def enqueue_many(
-    task: Runnable,
+    task: TaskRef,
     calls: Iterable[Mapping[str, Any]],
     when: When | None = None,
     *,
@@ -151,7 +149,7 @@ def enqueue_many(
     return runs
 
 
-def cancel_pending(task: Runnable, key: Key | EllipsisType = ..., *, by: str = "") -> int:
+def cancel_pending(task: TaskRef, key: Key | EllipsisType = ..., *, by: str = "") -> int:
     """Cancel a task's pending runs, or the one with this key. Returns how many it cancelled.
 
     A running run with the key finishes, but is not retried or snoozed.
@@ -208,16 +206,12 @@ def _new_key() -> str:
 # Tasks.
 
 
-def _reference(task: Runnable) -> Any:
-    return declarations.name_for(task) if _is_function(task) else task_key(task)
-
-
-def _is_function(task: object) -> bool:
-    return not isinstance(task, str | Task) and callable(function_of(task))
+def _reference(task: TaskRef) -> Any:
+    return declarations.name_for(task) if is_function(task) else task_key(task)
 
 
 @contextmanager
-def _task(store: OneOffStore, task: Runnable) -> Iterator[Target]:
+def _task(store: OneOffStore, task: TaskRef) -> Iterator[Target]:
     """Read the task. One that has yet to be stored is so only if the block succeeds."""
     ref = _reference(task)
     is_plain = ref.isascii() and ref.isprintable() if isinstance(ref, str) else 0 < (ref or 0) < 2**63
@@ -233,14 +227,14 @@ def _task(store: OneOffStore, task: Runnable) -> Iterator[Target]:
         yield Target(found, bool(found.for_each), None)
 
 
-def _find_task(task: Runnable, ref: Any) -> Task:
+def _find_task(task: TaskRef, ref: Any) -> Task:
     """The task. One that is declared, or that a function stands for, is stored on its first use."""
     try:
         return get_task(ref)
     except Task.DoesNotExist:
         if isinstance(ref, str) and ref.isprintable() and (declared := declarations.declared_task(ref)):
             return declared
-        if _is_function(task):
+        if is_function(task):
             return add("@manual", ref, name=ref)
         raise
 

@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, schedules
 from django_sched.editing.scheduled import Wait
-from django_sched.editing.writer import Edit, find_tasks, options_of, task_key
+from django_sched.editing.writer import Edit, find_tasks, is_function, options_of, task_key
 from django_sched.models import Calendar, Dependency, Task
 from django_sched.models.dependency import check_size
 from django_sched.models.task import FIELDS, default_overlap
@@ -140,10 +140,8 @@ def _waits(arguments: Mapping[str, Any], stored: Sequence[Wait]) -> list[Wait] |
     if after is None and "for_each" not in arguments:
         return None
     waits = [replace(wait, for_each=False) for wait in stored] if after is None else checked_waits(after)
-    if any(map(callable, [source, *(wait.task for wait in waits)])):
-        raise ValidationError(_("Give the prerequisite's task or name, not its function."))
     if source is not None:
-        if isinstance(source, bool) or not isinstance(source, Task | int | str):
+        if isinstance(source, bool) or not (isinstance(source, Task | int | str) or is_function(source)):
             raise ValidationError(_("for_each takes the one task whose result is the list, or its name."))
         return _fanned_out(waits, source) or [*waits, Wait(source, for_each=True)]
     if "for_each" not in arguments and not any(wait.for_each for wait in waits):

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, U
 if TYPE_CHECKING:
     from django_sched.models import Calendar, Task
 
-TaskRef: TypeAlias = Union["Task", int, str]
+TaskRef: TypeAlias = Union["Task", int, str, Callable[..., Any]]
+"""A stored task, its id or its name, or the function that it runs."""
 Action: TypeAlias = str | Callable[..., Any]
 Duration: TypeAlias = timedelta | str
 T = TypeVar("T")
@@ -23,15 +24,14 @@ T = TypeVar("T")
 class Wait:
     """One prerequisite: how long to wait for it, and whether its failure fails the dependent."""
 
-    task: TaskRef | Callable[..., Any]
-    """A function only in `scheduled`, which has declared it."""
+    task: TaskRef
     delay: Duration | None = None
     on_failure: Literal["stop", "skip", "only"] = "stop"
     needs: Literal["latest", "all"] = "latest"
     for_each: bool = False
 
 
-Prerequisite: TypeAlias = Wait | TaskRef | Callable[..., Any]
+Prerequisite: TypeAlias = Wait | TaskRef
 
 
 class Options(TypedDict, total=False):
@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     after: Prerequisite | Iterable[Prerequisite] | None
-    for_each: TaskRef | Callable[..., Any] | None
+    for_each: TaskRef | None
     timezone: str | tzinfo | None
     calendar: "Calendar | str | None"
     on_closed_day: Literal["skip", "previous", "next"]

@@ -18,6 +18,8 @@ from django.db import IntegrityError, connections, models
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
+from django_sched.actions import path_of
+from django_sched.actions.kinds import function_of
 from django_sched.editing.scheduled import TaskRef, Wait
 from django_sched.models import Calendar, Dependency, Run, Task, dependency, locks
 from django_sched.models.command import notify
@@ -73,7 +75,7 @@ def _same(task: Task, name: str, theirs: Any) -> bool:
 
 
 def get_task(task: TaskRef) -> Task:
-    """The stored task for a `Task`, an id or a name. Raises `Task.DoesNotExist`."""
+    """The stored task for a `Task`, an id, a name or a function. Raises `Task.DoesNotExist`."""
     return get_tasks([task])[0]
 
 
@@ -84,7 +86,11 @@ def get_tasks(tasks: Iterable[TaskRef] | TaskRef) -> list[Task]:
     found = find_tasks(keys)
     for key in keys:
         if key not in found:
-            raise Task.DoesNotExist(_("There is no task %r.") % (key,))
+            hint = _(
+                "Declared tasks are stored by runscheduler, or in a test by testing.load_declarations()."
+            )
+            text = _("There is no task %r.") % (key,)
+            raise Task.DoesNotExist(f"{text} {hint}" if isinstance(key, str) else text)
     return [found[key] for key in keys]
 
 
@@ -102,12 +108,27 @@ def find_tasks(keys: Collection[Any], among: QuerySet[Task] | None = None) -> di
 
 
 def task_key(task: Any) -> Any:
-    """The id or name by which `find_tasks` finds a `Task`, an id or a name."""
+    """The id or name by which `find_tasks` finds a `Task`, an id, a name or a function."""
+    if is_function(task):
+        return _name_of_function(path_of(task))
     if isinstance(task, Task):
         return task.pk or task.name
     if task is None or (isinstance(task, int) and not isinstance(task, bool)):
         return task
     return (as_text(task) if isinstance(task, str) else str(task)).strip()
+
+
+def is_function(task: object) -> bool:
+    return not isinstance(task, str | Task) and callable(function_of(task))
+
+
+def _name_of_function(path: str) -> str:
+    """The name of the one task that runs it. With no such task, the name that one would get."""
+    names = Task.objects.filter(action=path).order_by("pk").values_list("name", flat=True)[:NAMES_SHOWN]
+    if len(names) > 1:
+        text = _("Several tasks run %(path)s. Name one of them: %(names)s.")
+        raise ValidationError(text % {"path": path, "names": ", ".join(names)})
+    return names[0] if names else path
 
 
 def get_calendar(calendar: Any) -> Calendar:

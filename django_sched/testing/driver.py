@@ -97,6 +97,7 @@ class _OwnLease(LeaseStore):
     keep = acquire
 
     def renew(self, batch: WriteBatch) -> None: ...
+    def beat(self, **status: object) -> None: ...
 
 
 class WithoutFollowers(TaskStore):
@@ -148,16 +149,19 @@ class Driver:
         """Go on until nothing more is to happen by `end`."""
         if self._loop.planner:
             self._loop.planner.restart(self.now)  # the test may have changed any row
-        self._ended, watch = [], Watch()
+        self._ended, watch, beat = [], Watch(), False
         if self._schedules and not self._pretend:
             watch.look_for_deadlines()
         while True:
             try:
                 self._loop.look(survey=True)
-                self._report(self._loop.tick(Agenda()).events)
+                self._report(self._loop.tick(Agenda(beat=beat)).events)
             except Stale:
                 continue
-            if self._pool.jobs:
+            planner = self._loop.planner
+            # Once no job is left to call, a beat stores what the other runs wait for.
+            beat = bool(planner and planner.queue.has_unshown_waits and not self._pool.jobs)
+            if self._pool.jobs or beat:
                 for run_id in list(self._pool.jobs):
                     self._pool.finish(run_id, self._call)
                 continue

@@ -66,7 +66,6 @@ def test_adding_a_name_again_changes_only_what_is_passed():
         ({"overlap": "Queue"}, "overlap", "skip, queue, allow, replace"),
         ({"timout": "3s"}, "timout", "Did you mean timeout"),
         ({"region": "eu"}, "region", "kwargs={'region'"),
-        ({"after": [basic.nothing]}, "after", "not its function"),
         ({"ends_at": "9999-12-31 23:00-05:00"}, "ends_at", "year"),
         ({"args": "eu"}, "args", "JSON list"),
         ({"args": [float("nan")]}, "args", "not JSON"),

@@ -7,7 +7,7 @@ from django.core.exceptions import ValidationError
 from django.test import TestCase
 
 from django_sched import api, signals, testing
-from django_sched.models import Run, Task
+from django_sched.models import Node, Run, Task
 from tests.declaring import code  # noqa: F401
 from tests.testapp.jobs import basic, inprocess
 
@@ -211,3 +211,28 @@ def test_a_manual_task_is_run_with_its_job_mocked(db):
     task = api.add("@manual", "tests.testapp.jobs.inprocess.uses_fetch")
     with mock.patch(task.action, return_value=7):
         assert testing.run(task).result == 7
+
+
+def test_the_clock_stores_what_runs_wait_for(db):
+    with testing.Clock(START) as clock:
+        task = api.add("0 2 * * *", basic.nothing, timezone="UTC", overlap="queue", deadline="1h")
+        with mock.patch.object(basic, "nothing", side_effect=api.Snooze("7d")):
+            clock.advance("28h")
+        assert clock.late[-1].text.endswith("waits for an earlier run of its task.")
+    assert task.runs.latest("scheduled_for").waiting_for == "turn"
+    assert not Node.objects.exists()
+
+
+def test_a_function_stands_for_the_one_task_that_runs_it(db):
+    with pytest.raises(Task.DoesNotExist, match=r"basic.echo'.*load_declarations"):
+        testing.run(basic.echo)
+    task = api.add("@daily", basic.echo, name="list", args=[[1]])
+    assert api.get_task(basic.echo) == task
+    assert testing.run(basic.echo).result == [1]
+    follower = api.add("@after", basic.nothing, after=basic.echo)
+    step = api.add("@after", "tests.testapp.jobs.waking.charge", for_each=basic.echo)
+    assert {edge.task for edge in task.dependents.all()} == {follower, step}
+
+    api.add("@daily", basic.echo, name="other", args=[2])
+    with pytest.raises(ValidationError, match="Name one of them: list, other"):
+        api.run_now(basic.echo)
