@@ -11,7 +11,7 @@ from django_sched import api, conf
 from django_sched.admin import history
 from django_sched.models import Hold, Node, Run, SetAside, Task
 from django_sched.models.database import UNREADABLE, utcnow
-from django_sched.rules.states import CAUSED_BY_PREREQUISITE, NEVER_RAN, State, Trigger, WaitingFor
+from django_sched.rules.states import CAUSED_BY_PREREQUISITE, State, Trigger, WaitingFor
 from django_sched.templatetags.display import (
     Links,
     brief,
@@ -24,8 +24,6 @@ from django_sched.templatetags.display import (
 )
 from django_sched.text.durations import describe_duration
 from django_sched.text.user_input import as_on_a_terminal
-
-DEEPEST_CAUSE = 50
 
 
 def split_error(run: Run) -> tuple[str, str]:
@@ -75,15 +73,7 @@ def obstacle(run: Run) -> tuple[bool, Run | None]:
         blocked_by = api.plan_retry(run, downstream=False).blocked_by
     except (ValidationError, *UNREADABLE):  # it has been retried meanwhile, or a task cannot be read
         return False, None
-    found, next_id = None, next(iter(blocked_by), None)
-    for _level in range(DEEPEST_CAUSE):
-        cause = history.named("cause_run_id").filter(pk=next_id).first() if next_id else None
-        if not cause or cause.attempts().filter(attempt__gt=cause.attempt).exists():
-            break
-        if cause.state != State.FAILED and cause.reason not in NEVER_RAN:
-            break
-        found, next_id = cause, cause.cause_run_id if cause.reason in CAUSED_BY_PREREQUISITE else None
-    return bool(blocked_by), found
+    return bool(blocked_by), Run.objects.root_cause(next(iter(blocked_by), None))
 
 
 def _link_to_cause(run: Run, cause: Run | None, links: Links) -> SafeString | None:

@@ -28,14 +28,14 @@ from django_sched.cli.console import Console, Exit, clock
 from django_sched.cli.operations import no_scheduler, scheduler_is_alive, warn_if_held, warn_if_unattended
 from django_sched.models import Calendar, Run, SetAside, Task
 from django_sched.models.database import alias, utcnow, writing
-from django_sched.rules.states import State
+from django_sched.rules.states import CAUSED_BY_PREREQUISITE, State
 from django_sched.text.durations import describe_duration, format_duration, parse_duration
 from django_sched.text.results import result_text
 from django_sched.text.user_input import quoted
 
 LISTED = (
     *("id", "task_id", "scheduled_for", "key", "attempt", "trigger", "state", "reason"),
-    *("started_at", "finished_at", "duration", "covers", "part", "parts"),
+    *("started_at", "finished_at", "duration", "covers", "part", "parts", "waiting_for"),
 )
 DETAILS = (
     "priority",
@@ -157,12 +157,14 @@ def _table(console: Console, rows: list[dict[str, Any]]) -> None:
             _("trigger"): row["trigger"],
             _("state"): row["state"],
             _("reason"): f"{row['reason']} ({row['covers']})" if row["covers"] > 1 else row["reason"],
+            _("waiting for"): row["waiting_for"],
             _("parts"): row["parts"],
             _("took"): None if row["duration"] is None else describe_duration(row["duration"]),
         }
         for row in rows
     ]
-    unused = {name for name in (_("key"), _("parts")) if all(row[name] in (None, "") for row in cells)}
+    optional = (_("key"), _("waiting for"), _("parts"))
+    unused = {name for name in optional if all(row[name] in (None, "") for row in cells)}
     headings = [name for name in cells[0] if name not in unused]
     console.table(headings, ([row[name] for name in headings] for row in cells))
 
@@ -205,6 +207,8 @@ def show(console: Console, options: Namespace) -> None:
     row = _details(run)
     console.answer(row | {"set_aside": cause, "part_states": parts})
     _table(console, [row])
+    if run.is_snoozed:
+        console.say("", _("It has snoozed until %s.") % clock(run.due_at))
     if cause:
         console.say("", _("The scheduler has set this task aside, and will try it again: %s") % cause)
     if name := Calendar.objects.filter(tasks=run.task_id).values_list("name", flat=True).first():
@@ -219,7 +223,7 @@ def show(console: Console, options: Namespace) -> None:
         _("Item"): _json_text(run.item),
         _("Result"): result_text(run.stored_result),
         _("Output"): run.output,
-        _("Error"): run.error,
+        _("Message") if run.snoozes and not run.has_ended else _("Error"): run.error,
     }
     for heading, text in texts.items():
         if text:
@@ -274,7 +278,16 @@ def retry(console: Console, options: Namespace) -> None:
     else:
         for warning in plan.warnings:
             console.remark(warning)
+        if run.reason in CAUSED_BY_PREREQUISITE and plan.blocked_by and not options.upstream:
+            raise CommandError(_way_round(plan), returncode=Exit.FAILED)
         _start(console, options, lambda: api.retry(run, **reach, by=user()))
+
+
+def _way_round(plan: Plan) -> str:
+    if not (root := Run.objects.root_cause(plan.blocked_by[0])):
+        return _("It would fail again, so nothing was queued. To make its inputs too, add --upstream.")
+    text = _("It would fail again, so nothing was queued. Retry run %(id)d of %(task)s, or add --upstream.")
+    return text % {"id": root.pk, "task": root.task}
 
 
 def list_failures(console: Console, options: Namespace) -> None:
@@ -346,12 +359,13 @@ def cancel_pending(console: Console, options: Namespace) -> None:
 
 
 def wake(console: Console, options: Namespace) -> None:
-    run = find_run(options.run)
-    value = _json(options.value, """text as --value '"yes"'""")
+    run = find_run(options.run).attempts().latest("attempt")
+    value = _json(options.value, """true or false in lower case, and text as --value '"yes"'""")
     console.answer({"woken": (woken := api.wake(run, value, by=user()))})
     if not woken:
         raise CommandError(_("Run %d has ended, or has been woken already.") % run.pk, returncode=Exit.FAILED)
-    console.say(_("Woke run %d.") % run.pk)
+    early = _("Run %d has not snoozed. Its job will get this wake when it is next called.")
+    console.say((_("Woke run %d.") if run.is_snoozed else early) % run.pk)
     warn_if_unattended(console)
 
 

@@ -177,5 +177,5 @@ def _log_failure(error: Exception) -> None:
         logger.error("The scheduler met an error, and will go on.", exc_info=error)
         return
     text = str(error).strip() or type(error).__name__
-    hint = " Has `migrate` been run?" if "django_sched_" in text.partition("\n")[0] else ""
+    hint = " (Has `migrate` been run?)" if "django_sched_" in text.partition("\n")[0] else ""
     logger.warning("The database failed, and will be tried again: %s%s", text, hint)

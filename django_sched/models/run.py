@@ -10,9 +10,19 @@ from django_sched.models.database import Internal, PrimaryQuerySet, utcnow
 from django_sched.models.fields import InstantField, NameField, SparseIndex
 from django_sched.models.task import Task
 from django_sched.rules.rows import lane_name
-from django_sched.rules.states import UNFINISHED, Reason, State, Trigger, WaitingFor
+from django_sched.rules.states import (
+    CAUSED_BY_PREREQUISITE,
+    NEVER_RAN,
+    UNFINISHED,
+    Reason,
+    State,
+    Trigger,
+    WaitingFor,
+)
 from django_sched.rules.timing import CLOCK_TOLERANCE, INSTANT
 from django_sched.text.results import Marker, ResultNotStored, recognised
+
+DEEPEST_CAUSE = 50
 
 
 def initially(value: Any) -> dict[str, Any]:
@@ -114,6 +124,19 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
     def newest_first(self) -> Self:
         """For the runs of one task, this is the order of an index. In a subquery, MySQL needs it in full."""
         return self.order_by("-task_id", "-scheduled_for", "-key", "-attempt")
+
+    def root_cause(self, run_id: int | None) -> "Run | None":
+        """From this run, go upstream to where the trouble began. It stops short of one that was retried."""
+        columns = ("task__name", "scheduled_for", "key", "attempt", "state", "reason", "cause_run_id")
+        runs, found = self.select_related("task").only(*columns), None
+        for _level in range(DEEPEST_CAUSE):
+            run = runs.filter(pk=run_id).first() if run_id else None
+            if not run or (run.state != State.FAILED and run.reason not in NEVER_RAN):
+                break
+            if run.attempts().filter(attempt__gt=run.attempt).exists():
+                break
+            found, run_id = run, run.cause_run_id if run.reason in CAUSED_BY_PREREQUISITE else None
+        return found
 
     def latest_outcome(self, column: str, *, by_end: bool = False) -> Coalesce:
         """For a queryset of tasks: a column, never null, of the run among these that gives each its state.

@@ -39,8 +39,9 @@ def group_warning(group: str) -> str:
     near = get_close_matches(group.lower(), known, 1, 0.8)
     if not near or group in conf.get().limited_groups:
         return ""
-    message = _('SCHED["GROUP_LIMITS"] has no limit for the group %(group)s. Did you mean %(near)s?')
-    return message % {"group": quoted(group), "near": quoted(known[near[0]])}
+    setting = "GROUP_LIMITS" if known[near[0]] in conf.get().group_limits else "RATE_LIMITS"
+    message = _('SCHED["%(setting)s"] has no limit for the group %(group)s. Did you mean %(near)s?')
+    return message % {"setting": setting, "group": quoted(group), "near": quoted(known[near[0]])}
 
 
 @cache
@@ -296,10 +297,13 @@ def check_call(action: actions.Action, args: list[Any], kwargs: dict[str, Any], 
 
 def _lock(task: "Task", fans_out: bool | None) -> None:
     """A scheduler imports no job. For the runs that it makes, it knows only `kwargs` and the item."""
-    if not (names := locks.names(task.lock)):
+    if not task.lock:
         return
-    action = action_of(task)
+    names, action = locks.names(task.lock), action_of(task)
     parameters = [each.name for each in action.parameters]
+    if task.lock in parameters:
+        text = _("For a lock on each value, write {%s}. For one lock on all runs, choose another word.")
+        raise ValidationError(text % task.lock)
     if fans_out is None:
         fans_out = bool(task.for_each)
     if locks.KEY in names and locks.KEY in parameters:

@@ -18,7 +18,7 @@ from django_sched.models import Alert, AlertCandidate, Hold, Node, Run, Task
 from django_sched.models.database import DatabaseTime, batched, utcnow
 from django_sched.models.locks import brief_waits
 from django_sched.models.run import RunQuerySet
-from django_sched.rules.states import Reason, State
+from django_sched.rules.states import CAUSED_BY_PREREQUISITE, Reason, State
 from django_sched.services import holds, outbox
 from django_sched.services.base import Service, isolating, stop, warn_once
 from django_sched.services.channels import channels
@@ -28,7 +28,7 @@ SKIPS = 3
 """How many occurrences one run must hold up to count as stuck."""
 ERROR_CHARACTERS = 4_000
 BATCH = 500
-DESCRIBED = ("task", "key", "reason", "error")
+DESCRIBED = ("task", "key", "reason", "error", "cause_run_id")
 CLOCK_SKEW = timedelta(minutes=1)
 """A time further ahead than this was written under a wrong clock."""
 LOOK_BACK = timedelta(days=1)
@@ -199,6 +199,9 @@ def _failure(run: Run, **fields: Any) -> Alert:
     text = _("Run %(id)d failed (%(reason)s).") % {"id": run.pk, "reason": run.reason}
     if run.key:
         text += " " + _("Its key is %s.") % quoted(run.key)
+    if run.reason in CAUSED_BY_PREREQUISITE and (root := Run.objects.root_cause(run.cause_run_id)):
+        values = {"id": root.pk, "step": root.task.name, "reason": root.reason}
+        text += " " + _('The cause is run %(id)d of "%(step)s" (%(reason)s).') % values
     alert = Alert(task_id=run.task_id, text=text, **fields)
     alert.details = _shortened(run.error.strip())
     return alert

@@ -145,7 +145,9 @@ class Url:
         finally:
             _complaints.reset(token)
         if not message:
-            raise NotSent(_("Apprise cannot read this URL."))
+            hint = _("For a webhook, write json:// in the place of http://, or jsons:// for https://.")
+            is_web = url.lower().startswith(("http://", "https://"))
+            raise NotSent(_("Apprise cannot read this URL.") + (f" {hint}" if is_web else ""))
         raise NotSent(_without_secrets(" ".join(complaints), url) or _("Apprise gave no cause."))
 
 

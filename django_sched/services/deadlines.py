@@ -49,6 +49,8 @@ class Late(NamedTuple):
     step: str
     """The name of the task at the root of the delay."""
     text: str
+    details: str = ""
+    """The message with which that step has snoozed. It can quote an exception, so only mail gets it."""
 
 
 class DeadlineService(Service):
@@ -190,12 +192,7 @@ class Check:
                 for pk, at in self._due.items()
             )
             if conf.get().alerts:
-                alerts.store(
-                    [
-                        Alert(task_id=pk, kind=Alert.Kind.LATE, text=r.text, ongoing=None)
-                        for pk, r in reports.items()
-                    ]
-                )
+                alerts.store([_alert(pk, late) for pk, late in reports.items()])
         return list(reports.values())
 
     # Which occurrences are late.
@@ -279,7 +276,7 @@ class Check:
             text += (
                 " " + ngettext("%d earlier run was late too.", "%d earlier runs were late too.", more) % more
             )
-        return Late(name, at, deadline, step, text)
+        return Late(name, at, deadline, step, text, run.error if run and run.is_snoozed else "")
 
     def _find_root(self, task_id: int, at: datetime) -> tuple[int, datetime, Run | None]:
         """Go upstream, by the engine's own pairing, to the first step that nothing else holds back."""
@@ -314,6 +311,12 @@ class Check:
         if not run:
             return _("%(step)s has no run for %(at)s.")
         return _("Run %(id)d of %%(step)s %(what)s.") % {"id": run.pk, "what": _predicate(run)}
+
+
+def _alert(task_id: int, late: Late) -> Alert:
+    alert = Alert(task_id=task_id, kind=Alert.Kind.LATE, text=late.text, ongoing=None)
+    alert.details = late.details[: alerts.ERROR_CHARACTERS]
+    return alert
 
 
 def _watched() -> QuerySet[Task]:

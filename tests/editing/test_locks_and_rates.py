@@ -31,6 +31,7 @@ def test_a_bad_rate_fails_the_system_check(typed):
             ("@manual", lock, "Braces hold")
             for lock in ["{", "a}", "{}", "{0}", "{{key}}", "{customer_id.__class__}", "{customer_id!r:>99}"]
         ),
+        ("@manual", "customer_id", "write {customer_id}"),
         ("@manual", "{customer}", "has no parameter customer"),
         ("@daily", "{currency}", "needs currency among the task's keyword arguments"),
     ],
@@ -79,3 +80,9 @@ def test_crontab_lines_that_share_a_lock_file_share_a_lock(db, tmp_path):
     stored = Task.objects.order_by("schedule")
     assert [task.lock for task in stored] == ["/tmp/(db).lock", "/tmp/(db).lock", "", "", ""]
     assert "waits while another task has the lock" in stored[1].description
+
+
+def test_a_misspelt_group_is_named_with_the_setting_that_limits_it(db, settings, caplog):
+    settings.SCHED = {**settings.SCHED, "RATE_LIMITS": {"payments": "5/s"}}
+    api.add("@manual", CHARGE, group="paymnets")
+    assert 'SCHED["RATE_LIMITS"] has no limit' in caplog.text

@@ -75,7 +75,7 @@ def test_one_alert_names_the_step_at_the_root(world, report, check, step, outcom
     )
     assert late.text.endswith(why)
     assert check("10m") == []
-    assert [alert.text for alert in Alert.objects.filter(kind="late")] == [late.text]
+    assert Alert.objects.get(kind="late").text == f"{late.text} {late.details}".strip()
 
 
 def test_an_outage_gives_one_alert_for_all_that_was_late(world, report, check):
