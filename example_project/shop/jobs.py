@@ -133,10 +133,10 @@ def import_prices():
 
 
 def approve_sale():
-    """Wait for a person to press Wake on this run's page. The value `false` turns the sale down."""
+    """Wait for a person to press Wake on this run's page. Any value but `true` or none turns it down."""
     if not (woken := api.current_run().woken):
         raise api.Snooze("1d", "Waiting for someone to approve the sale.")
-    if woken.value is False:
+    if woken.value is not True and woken.value is not None:
         raise api.Skip(f"{woken.by} turned the sale down.")
     return {"approved_by": woken.by}
 
