@@ -40,7 +40,7 @@ if SYSTEM.startswith("ours-queue"):
     TASKS = {"default": {"BACKEND": "django_sched.backend.SchedBackend"}}
     SCHED |= {"ALLOWED_ACTIONS": ["tests.benchmarks.*"], "RATE_LIMITS": {"slow": "5/s"}}
 if SCENARIO == "steady":
-    SCHED |= {"KEEP_RUNS": "1m"}
+    SCHED |= {"KEEP_RUNS": "10s"}
 
 if "django_tasks_db" in INSTALLED_APPS:
     TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
