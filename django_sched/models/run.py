@@ -146,8 +146,8 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
         """
         runs = self.history().filter(task=models.OuterRef("pk")).exclude(state=State.SKIPPED).newest_first()
         others = runs.ended().order_by("-task_id", "-finished_at") if by_end else runs
-        # In the order of the index of keys. MariaDB would sort, although all these have the same key.
-        plain = runs.without_own_arguments().order_by("-key", "-task_id", "-scheduled_for", "-attempt")
+        # These all have the same key, but MariaDB would sort them if the order named it.
+        plain = runs.without_own_arguments().order_by("-task_id", "-scheduled_for", "-attempt")
         return Coalesce(*(models.Subquery(some.values(column)[:1]) for some in (plain, others)))
 
 
