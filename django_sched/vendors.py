@@ -173,6 +173,10 @@ class Vendor:
         """Inside a transaction, raise `OperationalError` rather than wait over a second for a lock."""
         return nullcontext()
 
+    def without_jit(self) -> AbstractContextManager[None]:
+        """For a query of many quick look-ups, which PostgreSQL would take for a slow one, and compile."""
+        return nullcontext()
+
     def check_constraints(self) -> None:
         """Check now what the commit would check, and might have to wait for."""
 
@@ -427,6 +431,12 @@ class PostgreSQL(Vendor):
         self._query("SET LOCAL lock_timeout = '50ms'")
         yield  # after an error, the rollback restores the setting
         self._query("SELECT set_config('lock_timeout', %s, true)", before)
+
+    @contextmanager
+    def without_jit(self) -> Iterator[None]:
+        with transaction.atomic(self.connection.alias):
+            self._query("SET LOCAL jit = off")
+            yield
 
     def check_constraints(self) -> None:
         self.connection.check_constraints()

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from statistics import median
 from typing import Any, NamedTuple
 
-from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.expressions import RawSQL
-from django.db.models.lookups import GreaterThan
+from django.db.models.lookups import Exact, GreaterThan
 from django.utils.translation import gettext as _
 
 from django_sched.models import Run, Task
@@ -42,9 +42,23 @@ def named(*also: str) -> QuerySet[Run]:
     return light("task__name", *also).select_related("task")
 
 
+class Equal(Exact):
+    """For the first column of an index that is read backwards. Order by that column first.
+
+    Given `=`, MariaDB may ignore a limit on the second column, and walk through all the future runs.
+    """
+
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        if not connection.mysql_is_mariadb:
+            return self.as_sql(compiler, connection)
+        column, _none = self.process_lhs(compiler, connection)
+        value, params = self.process_rhs(compiler, connection)
+        return f"({column} >= {value} AND {column} <= {value})", (*params, *params)
+
+
 def of_task(task_id: int) -> Q:
     """Told the id of a busy task, PostgreSQL would expect its runs everywhere, and walk through all runs."""
-    return Q(task=RawSQL("SELECT %s", [task_id]))
+    return Q(Equal(F("task"), RawSQL("SELECT %s", [task_id])))
 
 
 def attempts(run: Run) -> list[Run]:

@@ -9,7 +9,7 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest
 from django.utils import timezone
@@ -26,6 +26,7 @@ from django_sched.templatetags.display import brief, local
 from django_sched.text.user_input import moment
 
 BEFORE, AFTER = "before", "after"
+NEWEST_FIRST = ("-scheduled_for", "-pk")
 FEW = 1_000
 """Up to this many runs that match a search are looked up first."""
 SORTED = 20_000
@@ -44,11 +45,9 @@ class StateFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
         if (state := self.value()) == Reason.CANCELLED:
             return _for_reason(queryset, state)
-        return (
-            queryset.filter(state=state).exclude(reason=Reason.CANCELLED)
-            if state in State.values
-            else queryset
-        )
+        if state not in State.values:
+            return queryset
+        return queryset.filter(history.Equal(F("state"), state)).exclude(reason=Reason.CANCELLED)
 
 
 class ErrorFilter(admin.SimpleListFilter):
@@ -179,6 +178,13 @@ class TaskFilter(FormFilter):
     title = _("task")
     form_class = ExactTaskForm
 
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        # Failures are few, so here PostgreSQL may know that the task is busy, and walk through those.
+        is_failure = chosen_error(request) or request.GET.get(StateFilter.parameter_name) == State.FAILED
+        if is_failure and self.form.is_valid() and self.form.found:
+            return queryset.filter(task=self.form.found.pk)
+        return super().queryset(request, queryset)
+
 
 class RunChangeList(ChangeList):
     model_admin: Any
@@ -191,7 +197,8 @@ class RunChangeList(ChangeList):
         return super().get_queryset(request, exclude_parameters)
 
     def get_ordering(self, request: HttpRequest, queryset: Any) -> Any:
-        return ["-scheduled_for", "-pk"]
+        has_one_state = request.GET.get(StateFilter.parameter_name) in State.values
+        return ["-state", *NEWEST_FIRST] if has_one_state else NEWEST_FIRST
 
     def get_results(self, request: HttpRequest) -> None:
         found, has_newer, has_older = self._page(request)
@@ -283,5 +290,7 @@ def search(request: HttpRequest, runs: QuerySet[Run], text: str) -> QuerySet[Run
         ids = list(Run.objects.filter(match).values_list("pk", flat=True)[: FEW + 1])
         found |= runs.filter(match if len(ids) > FEW else Q(pk__in=ids))
         are_many |= len(ids) > FEW
+    if are_many:
+        return found.order_by(*NEWEST_FIRST)
     # The same order, but no index has it. So the database cannot walk through a backlog of other runs.
-    return found if are_many else found.order_by(Coalesce("scheduled_for", "due_at").desc(), "-pk")
+    return found.order_by(Coalesce("scheduled_for", "due_at").desc(), "-pk")

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import ValidationError
+from django.db import connections
 from django.db.models import Case, F, Q, QuerySet, When
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
@@ -15,11 +16,11 @@ from django.utils.translation import gettext as _
 
 from django_sched import actions, health, schedules
 from django_sched.admin import history, queue
-from django_sched.models import Hold, Run, SetAside, Task, validation
+from django_sched.models import Cursor, Hold, Run, SetAside, Task, validation
 from django_sched.models import database as unreadable
 from django_sched.models.calendar import with_old_calendar
 from django_sched.models.cursor import forecast
-from django_sched.models.database import batched, read, utcnow
+from django_sched.models.database import batched, pks, read, utcnow
 from django_sched.models.task import TIMING_FIELDS
 from django_sched.rules import policies, timing
 from django_sched.rules.states import State
@@ -35,6 +36,7 @@ from django_sched.templatetags.display import (
     two_lines,
 )
 from django_sched.text.durations import describe_duration
+from django_sched.vendors import vendor_of
 
 
 def action_problem(path: str) -> str:
@@ -202,24 +204,18 @@ def _next_start(
     )
 
 
-def cursor_is_current(tasks: QuerySet[Task]) -> Q:
-    """A scheduler has applied the task's latest edit, so its cursor can be believed."""
+def edited_positions(tasks: QuerySet[Task]) -> dict[int, timing.ScheduleState]:
+    """The positions of the tasks whose latest edit no scheduler has applied, so their cursors are stale."""
     same = Q(cursor__schedule=F("schedule"), cursor__restarted_at=F("restarted_at"))
-    return same & ~Q(pk__in=with_old_calendar(tasks))
-
-
-def edited_positions(tasks: QuerySet[Task]) -> Iterator[tuple[int, timing.ScheduleState]]:
-    """The positions of the tasks whose latest edit no scheduler has applied yet."""
-    edited = tasks.filter(Q(cursor=None) | ~cursor_is_current(tasks)).order_by().only(*TIMING_FIELDS)
-    now = utcnow()
-    for task in unreadable.read(edited.prefetch_related("calendar")):
-        yield task.pk, timing.reposition(None, task.timing, now)[0]
+    edited = tasks.filter(Q(cursor=None) | ~same | Q(pk__in=with_old_calendar(tasks))).order_by()
+    found, now = unreadable.read(edited.only(*TIMING_FIELDS).prefetch_related("calendar")), utcnow()
+    return {task.pk: timing.reposition(None, task.timing, now)[0] for task in found}
 
 
 def ids_by_next_run(tasks: QuerySet[Task], *, descending: bool) -> Any:
     """The ids of the tasks, in order of their next run. Those that have none come last either way."""
     stored = Case(When(cursor__done=False, then="cursor__next_at"))
-    edited = {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True))}
+    edited = {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True)).items()}
     waiting = _waiting_until()
     times = {
         pk: _next_start(pk, jitter, edited.get(pk, at), waiting.get(pk)) if enabled else None
@@ -242,14 +238,20 @@ def finished(task_ids: Collection[int]) -> list[Task]:
     return [task for task in clocked if not positions[task.pk].fires_at]
 
 
+def failing(tasks: QuerySet[Task]) -> QuerySet[Task]:
+    with vendor_of(connections[tasks.db]).without_jit():
+        return tasks.filter(pk__in=pks(health.failing(tasks).order_by()))
+
+
 def overdue(tasks: QuerySet[Task]) -> QuerySet[Task]:
     return tasks.filter(pk__in=health.overdue().values("task"))
 
 
 def broken(tasks: QuerySet[Task]) -> QuerySet[Task]:
     paths = tasks.order_by().values_list("action", flat=True).distinct()
+    stored = Cursor.objects.filter(problem__gt="").values_list("task", "problem")
+    problems = dict(stored) | {pk: position.problem for pk, position in edited_positions(tasks).items()}
     return tasks.filter(
-        cursor_is_current(tasks) & Q(cursor__problem__gt="")
-        | Q(pk__in=[pk for pk, position in edited_positions(tasks) if position.problem])
+        Q(pk__in=[pk for pk in problems if problems[pk]])
         | Q(action__in=[path for path in paths if action_problem(path)])
     )

@@ -45,7 +45,7 @@ class StatusFilter(admin.SimpleListFilter):
     title = _("status")
     parameter_name = "status"
     CHOICES: dict[str, Any] = {
-        "failing": (_("Failing"), health.failing),
+        "failing": (_("Failing"), status.failing),
         "late": (_("Late"), health.late),
         "overdue": (_("Overdue"), status.overdue),
         "broken": (_("Broken"), status.broken),

@@ -221,7 +221,7 @@ class TaskAdmin(EditableAdmin):
             runs=history.light().history().filter(history.of_task(task.pk)).newest_first()[:RECENT_RUNS],
             later=history.light()
             .filter(history.of_task(task.pk), state=State.PENDING, scheduled_for__gt=utcnow())
-            .order_by("scheduled_for")[:RECENT_RUNS],
+            .order_by("task_id", "scheduled_for")[:RECENT_RUNS],
             later_url=links.list_url(Run, task=task.pk, show="later"),
             calendar_url=Calendar in links.viewable and links.url(Calendar, "change", task.calendar_id),
             tag_links=[link(links.list_url(Task, tag=tag), tag) for tag in task.tags or ()],

@@ -156,7 +156,7 @@ def _times_of(waiting: QuerySet[Run], task_id: int, counted: Counts) -> list[dat
     """As many times of the task's coming one-off runs as a row draws, and the last of them."""
     times = (
         waiting.filter(history.of_task(task_id))
-        .order_by("scheduled_for")
+        .order_by("task_id", "scheduled_for")
         .values_list("scheduled_for", flat=True)
     )
     first = list(times[: MARKS + 1]) if counted else []
@@ -289,15 +289,16 @@ def upcoming(now: datetime, end: datetime) -> Upcoming:
 
 def _positions(tasks: QuerySet[Task], end: datetime) -> dict[ScheduleState, list[int]]:
     """The tasks that fire before `end`, grouped by position."""
-    due = tasks.filter(status.cursor_is_current(tasks), cursor__done=False, cursor__next_at__lt=end)
-    groups = defaultdict(list)
+    due = tasks.filter(cursor__done=False, cursor__next_at__lt=end)
+    edited, groups = status.edited_positions(tasks), defaultdict(list)
     for row in due.values_list("pk", *(f"cursor__{name}" for name in COLUMNS)):
-        groups[row[1:]].append(row[0])
+        if row[0] not in edited:
+            groups[row[1:]].append(row[0])
     found = defaultdict[ScheduleState, list[int]](list)
     for (*values, next_at), ids in groups.items():
         timing = ScheduleSpec(**dict(zip(COLUMNS, values, strict=False)), enabled=True, restarted_at=end)
         found[ScheduleState(timing, next_at)] += ids
-    for pk, position in status.edited_positions(tasks):
+    for pk, position in edited.items():
         found[position._replace(timing=position.timing._replace(restarted_at=end))].append(pk)
     return found
 

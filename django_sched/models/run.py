@@ -3,6 +3,7 @@ from typing import Any, Self
 
 from django.db import models
 from django.db.models.functions import Coalesce, Concat, RowNumber
+from django.db.models.lookups import Exact
 from django.utils.translation import gettext_lazy as _
 
 from django_sched import limits
@@ -64,6 +65,17 @@ class ResultField(models.JSONField):
         """To migrations it is a plain `JSONField`, so they see what is stored."""
         name, _path, args, kwargs = super().deconstruct()
         return name, "django.db.models.JSONField", args, kwargs
+
+
+class IsEmptyKey(Exact):
+    """`key = ''`. PostgreSQL gets it twice, once in a form that only the index of keys answers.
+
+    Otherwise it may look for a task's last occurrence behind all of its one-off runs.
+    """
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        column, _none = self.process_lhs(compiler, connection)
+        return f"({column} = '' AND {column} ~<=~ '')", ()
 
 
 class RunQuerySet(PrimaryQuerySet["Run"]):
@@ -146,8 +158,9 @@ class RunQuerySet(PrimaryQuerySet["Run"]):
         """
         runs = self.history().filter(task=models.OuterRef("pk")).exclude(state=State.SKIPPED).newest_first()
         others = runs.ended().order_by("-task_id", "-finished_at") if by_end else runs
+        plain = runs.filter(IsEmptyKey(models.F("key"), ""), own_kwargs__isnull=True)
         # These all have the same key, but MariaDB would sort them if the order named it.
-        plain = runs.without_own_arguments().order_by("-task_id", "-scheduled_for", "-attempt")
+        plain = plain.order_by("-task_id", "-scheduled_for", "-attempt")
         return Coalesce(*(models.Subquery(some.values(column)[:1]) for some in (plain, others)))
 
 
