@@ -207,20 +207,23 @@ def _next_start(
 def edited_positions(tasks: QuerySet[Task]) -> dict[int, timing.ScheduleState]:
     """The positions of the tasks whose latest edit no scheduler has applied, so their cursors are stale."""
     same = Q(cursor__schedule=F("schedule"), cursor__restarted_at=F("restarted_at"))
-    edited = tasks.filter(Q(cursor=None) | ~same | Q(pk__in=with_old_calendar(tasks))).order_by()
+    lost_calendar = Q(calendar=None) & ~Q(cursor__closed_days="")
+    other_days = Q(pk__in=with_old_calendar(tasks.filter(calendar__isnull=False)))
+    edited = tasks.filter(Q(cursor=None) | ~same | lost_calendar | other_days).order_by()
     found, now = unreadable.read(edited.only(*TIMING_FIELDS).prefetch_related("calendar")), utcnow()
     return {task.pk: timing.reposition(None, task.timing, now)[0] for task in found}
 
 
 def ids_by_next_run(tasks: QuerySet[Task], *, descending: bool) -> Any:
     """The ids of the tasks, in order of their next run. Those that have none come last either way."""
-    stored = Case(When(cursor__done=False, then="cursor__next_at"))
-    edited = {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True)).items()}
+    stored = Case(When(enabled=True, cursor__done=False, then="cursor__next_at"))
+    times = dict(tasks.order_by("name").values_list("pk", stored))
+    times |= {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True)).items()}
     waiting = _waiting_until()
-    times = {
-        pk: _next_start(pk, jitter, edited.get(pk, at), waiting.get(pk)) if enabled else None
-        for pk, enabled, jitter, at in tasks.order_by("name").values_list("pk", "enabled", "jitter", stored)
-    }
+    moved = Task.objects.filter(Q(jitter__isnull=False) | Q(pk__in=list(waiting)), enabled=True)
+    for pk, jitter in moved.order_by().values_list("pk", "jitter"):
+        if pk in times:
+            times[pk] = _next_start(pk, jitter, times[pk], waiting.get(pk))
     timed = sorted((pk for pk in times if times[pk]), key=lambda pk: times[pk] or 0, reverse=descending)
     return timed + [pk for pk in times if not times[pk]]
 

@@ -216,12 +216,15 @@ def _count(runs: QuerySet[Run], nearest_first: str) -> tuple[Counts, datetime | 
     """Counts the runs that are nearest to now. If that is not all of them, also says where it stopped."""
     is_past = nearest_first.startswith("-")
     # With a second column, or MySQL would read all the times from another index, and sort them.
-    beyond = runs.order_by(nearest_first).values_list("scheduled_for", "due_at")[COUNTED_RUNS:][:1]
-    stops = [at for at, _due_at in beyond]
-    if stops:
-        runs = runs.filter(**{"scheduled_for__gte" if is_past else "scheduled_for__lte": stops[0]})
-    by_time = runs.annotate(at=F("due")).values_list("at").annotate(size=Count("*"))
-    counts = list(by_time.order_by("-at" if is_past else "at")[:COUNTED_TIMES])
+    in_order = runs.order_by(nearest_first).values_list("scheduled_for", "due_at")
+    bound = "scheduled_for__gte" if is_past else "scheduled_for__lte"
+    for most in (COUNTED_TIMES, COUNTED_RUNS):  # the first is enough unless runs share their times
+        stops = [at for at, _due_at in in_order[most:][:1]]
+        near = runs.filter(**{bound: stops[0]}) if stops else runs
+        by_time = near.annotate(at=F("due")).values_list("at").annotate(size=Count("*"))
+        counts = list(by_time.order_by("-at" if is_past else "at")[:COUNTED_TIMES])
+        if not stops or len(counts) == COUNTED_TIMES:
+            break
     stops += [at for at, _size in counts[COUNTED_TIMES - 1 :]]
     return counts, (max if is_past else min)(stops, default=None)
 
@@ -229,10 +232,10 @@ def _count(runs: QuerySet[Run], nearest_first: str) -> tuple[Counts, datetime | 
 def _load(stored: Counts, coming: dict[int, Times], window: Window, workers: int) -> dict[str, Any]:
     """The bars that count all that is due in each step of the window."""
     sharers, lists = Counter(map(id, coming.values())), {id(times): times for times in coming.values()}
-    counts = Counter[int]()
+    counts, step = Counter[int](), window.step
     for at, size in stored + [(at, sharers[key]) for key, times in lists.items() for at in times]:
         if window.start <= at < window.end:
-            counts[(at - window.start) // window.step] += size
+            counts[(at - window.start) // step] += size
     peak = max(counts.values(), default=0)
     top = max(peak, 4)
     bars = [
