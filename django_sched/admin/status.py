@@ -38,6 +38,8 @@ from django_sched.templatetags.display import (
 from django_sched.text.durations import describe_duration
 from django_sched.vendors import vendor_of
 
+Positions = dict[int, timing.ScheduleState]
+
 
 def action_problem(path: str) -> str:
     try:
@@ -204,7 +206,7 @@ def _next_start(
     )
 
 
-def edited_positions(tasks: QuerySet[Task]) -> dict[int, timing.ScheduleState]:
+def edited_positions(tasks: QuerySet[Task]) -> Positions:
     """The positions of the tasks whose latest edit no scheduler has applied, so their cursors are stale."""
     same = Q(cursor__schedule=F("schedule"), cursor__restarted_at=F("restarted_at"))
     lost_calendar = Q(calendar=None) & ~Q(cursor__closed_days="")
@@ -214,11 +216,11 @@ def edited_positions(tasks: QuerySet[Task]) -> dict[int, timing.ScheduleState]:
     return {task.pk: timing.reposition(None, task.timing, now)[0] for task in found}
 
 
-def ids_by_next_run(tasks: QuerySet[Task], *, descending: bool) -> Any:
+def ids_by_next_run(tasks: QuerySet[Task], edited: Positions, *, descending: bool) -> Any:
     """The ids of the tasks, in order of their next run. Those that have none come last either way."""
     stored = Case(When(enabled=True, cursor__done=False, then="cursor__next_at"))
     times = dict(tasks.order_by("name").values_list("pk", stored))
-    times |= {pk: position.fires_at for pk, position in edited_positions(tasks.filter(enabled=True)).items()}
+    times |= {pk: new.fires_at for pk, new in edited.items() if pk in times and new.timing.enabled}
     waiting = _waiting_until()
     moved = Task.objects.filter(Q(jitter__isnull=False) | Q(pk__in=list(waiting)), enabled=True)
     for pk, jitter in moved.order_by().values_list("pk", "jitter"):
@@ -250,10 +252,11 @@ def overdue(tasks: QuerySet[Task]) -> QuerySet[Task]:
     return tasks.filter(pk__in=health.overdue().values("task"))
 
 
-def broken(tasks: QuerySet[Task]) -> QuerySet[Task]:
+def broken(tasks: QuerySet[Task], edited: Positions | None = None) -> QuerySet[Task]:
+    edited = edited_positions(tasks) if edited is None else edited
     paths = tasks.order_by().values_list("action", flat=True).distinct()
     stored = Cursor.objects.filter(problem__gt="").values_list("task", "problem")
-    problems = dict(stored) | {pk: position.problem for pk, position in edited_positions(tasks).items()}
+    problems = dict(stored) | {pk: position.problem for pk, position in edited.items()}
     return tasks.filter(
         Q(pk__in=[pk for pk in problems if problems[pk]])
         | Q(action__in=[path for path in paths if action_problem(path)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 from django import forms
@@ -155,7 +155,7 @@ class TaskChangeList(ChangeList):
         self.links = self.model_admin.get_links(request)
         ids, first = self.queryset.values_list("pk", flat=True), self.get_ordering(request, self.queryset)[0]
         if first in (NEXT_RUN, f"-{NEXT_RUN}"):
-            ids = status.ids_by_next_run(self.queryset, descending=first != NEXT_RUN)
+            ids = status.ids_by_next_run(self.queryset, self.edited, descending=first != NEXT_RUN)
         # As a list, or a costly filter would run once for the count and again for the page.
         self.paginator = self.model_admin.get_paginator(request, list(ids), self.list_per_page)
         page = self.paginator.get_page(self.page_num)  # the last one, if this one has emptied
@@ -169,6 +169,10 @@ class TaskChangeList(ChangeList):
         for task in tasks:
             task.status, task.recent = statuses[task.pk], recent[task.pk]
             task.declared, task.links = declarations.get(task.pk), self.links
+
+    @cached_property
+    def edited(self) -> status.Positions:
+        return status.edited_positions(self.root_queryset)
 
     def url_for_result(self, result: Any) -> str:
         return str(self.links.task_url(result.pk))
@@ -194,6 +198,8 @@ class TaskChangeList(ChangeList):
         """What needs a person now, among all tasks."""
         for name, kind in NEED_ATTENTION.items():
             label, narrow = StatusFilter.CHOICES[name]
+            if narrow is status.broken:
+                narrow = partial(narrow, edited=self.edited)
             is_listed = self.params.keys() - {ORDER_VAR} == {"status"} and self.params["status"] == name
             if size := self.result_count if is_listed else narrow(self.root_queryset).count():
                 yield Attention(kind, f"{size} {label.lower()}", self.links.list_url(Task, status=name))
