@@ -46,11 +46,10 @@ class Equal(Exact):
     """For the first column of an index that is read backwards. Order by that column first.
 
     Given `=`, MariaDB may ignore a limit on the second column, and walk through all the future runs.
+    MySQL may walk through a backlog in the index of times.
     """
 
     def as_mysql(self, compiler: Any, connection: Any) -> Any:
-        if not connection.mysql_is_mariadb:
-            return self.as_sql(compiler, connection)
         column, _none = self.process_lhs(compiler, connection)
         value, params = self.process_rhs(compiler, connection)
         return f"({column} >= {value} AND {column} <= {value})", (*params, *params)
