@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from django.db.models import Case, Count, When
@@ -23,8 +24,12 @@ COUNTED = 20_000
 """The most runs that one count covers."""
 PAGE, PAGES = 200, 30
 """Lanes are read in at most this many pages of this many runs."""
+LOCK_PAGES = 5
+"""The list of tasks reads this many pages of the runs that wait for a lock."""
 COUNTED_IN_LANES = 100_000
 """After this many, a lane is counted no further than a page."""
+COUNTED_FOR_LOCK = 1_000
+"""The most runs that are read from the lane of one lock."""
 BUCKETS, BUCKET = 12, timedelta(minutes=5)
 HELD_BY = (WaitingFor.GROUP, WaitingFor.LOCK, WaitingFor.RATE)
 MOMENT = timedelta(seconds=2)
@@ -54,12 +59,21 @@ class Load:
 def first_waiting(after: datetime | None = None) -> dict[int, datetime]:
     """For each task, the earliest time of its pending runs. It reads one run of each lane.
 
-    Runs that wait for a lock are left out. Those in a scheduler's memory count only if they are due `after`.
+    Those in a scheduler's memory count only if they are due `after`.
     """
     lanes = WaitingRows(Store().sql).lanes()
     times = [(read_lane(lane)[0], at) for lane, at in lanes if not lane.startswith(LOCK_LANE)]
+    if for_locks := [(at, lane) for lane, at in lanes if lane.startswith(LOCK_LANE)]:
+        # A lock's lane does not name a task. So read a few pages of them, and the oldest run of all.
+        pages = islice(_lane_pages(LOCK_LANE), LOCK_PAGES)
+        times += [(row.task, row.ready_at) for rows, _cut in pages for row in rows]
+        times += _in_lane(min(for_locks)[1]).values_list("task", "ready_at")[:1]
     times += [(pk, at) for pk, _waiting_for, at in _taken_up() if not after or at > after]
     return dict(sorted(times, reverse=True))
+
+
+def _in_lane(lane: str) -> Any:
+    return Run.objects.filter(state=State.PENDING, lane=lane).order_by("ready_at")
 
 
 def _taken_up() -> list[tuple[int, str, datetime]]:
@@ -107,29 +121,45 @@ def overview(links: Links) -> dict[str, Any]:
     }
 
 
-def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
-    """Walk the lanes' index, and leap to the end of each page's last lane. Returns whether that was all."""
-    pending, after = Run.objects.filter(state=State.PENDING), ""
-    allowance = COUNTED_IN_LANES
+def _lane_pages(after: str = "") -> Iterator[tuple[list[Any], str]]:
+    """Walk the lanes' index, and leap to the end of each page's last lane.
+
+    With each page comes the lane that it cuts short. That is blank only if no run follows.
+    """
     for _page in range(PAGES):
-        in_order = pending.filter(lane__gt=after).order_by("lane", "ready_at")
+        in_order = Run.objects.filter(state=State.PENDING, lane__gt=after).order_by("lane", "ready_at")
         rows = list(in_order.values_list("lane", "task", "ready_at", "waiting_for", named=True)[:PAGE])
-        is_last = len(rows) < PAGE
+        after = rows[-1].lane if len(rows) == PAGE else ""
+        yield rows, after
+        if not after:
+            return
+
+
+def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
+    """Count the runs that are in lanes. Returns whether that was all."""
+    allowance = COUNTED_IN_LANES
+    for rows, cut in _lane_pages():
         for row in rows:
             load = loads[row.task]
             if row.waiting_for in HELD_BY:
                 load.held_by.add(row.waiting_for)
-            if not is_last and row.lane == rows[-1].lane:  # which is counted below
+            if row.lane == cut:  # which is counted below
                 continue
             if row.ready_at <= now:
                 load.add_due(1, row.ready_at)
             else:
                 load.waiting += 1
-        if is_last:
+        if not cut:
             return True
-        after, load = rows[-1].lane, loads[rows[-1].task]
-        lane, first = pending.filter(lane=after), next(row.ready_at for row in rows if row.lane == after)
-        most, times = max(min(allowance, COUNTED), PAGE), lane.order_by("ready_at").values("ready_at")
+        if cut.startswith(LOCK_LANE):  # its runs are all due, but can be of several tasks
+            waiting = list(_in_lane(cut).values_list("task", "ready_at")[:COUNTED_FOR_LOCK])
+            for task_id, at in waiting:
+                loads[task_id].add_due(1, at)
+                loads[task_id].held_by.add(WaitingFor.LOCK)
+                loads[task_id].capped |= {"due"} if len(waiting) == COUNTED_FOR_LOCK else set()
+            continue
+        load, first = loads[rows[-1].task], next(row.ready_at for row in rows if row.lane == cut)
+        most, times = max(min(allowance, COUNTED), PAGE), _in_lane(cut).values("ready_at")
         due, later = (
             times.filter(ready_at__lte=now)[:most].count(),
             times.filter(ready_at__gt=now)[:most].count(),

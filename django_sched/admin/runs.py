@@ -294,9 +294,8 @@ class RunAdmin(ReadOnlyAdmin):
             is_woken = api.wake(run, form.cleaned_data["value"], by=request.user.get_username())
         else:
             title, notes = _("Wake this run?"), [run.error] if run.error else []
-            return self.confirm(
-                request, [run], "wake", title=title, button=_("Wake"), notes=notes, form=form, seen=seen
-            )
+            about = {"run": run, "item": self.describe_item(request, run), "notes": notes, "seen": seen}
+            return self.confirm(request, [run], "wake", title=title, button=_("Wake"), form=form, **about)
         if is_woken:
             self.log_action(request, [run], _("Woken."))
         else:

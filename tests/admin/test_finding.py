@@ -40,7 +40,9 @@ def test_the_banners_are_on_every_page(world, admin_client):
     pages = [url(f"task_{name}", task) for name in ("run", "pause", "delete", "history")]
     pages += [url("run_retry", failed), url("run_history", failed), url("run_cancel", api.run_now(task))]
     pages += [
-        url("calendar_delete", api.add_calendar("Office")),
+        url("calendar_delete", calendar := api.add_calendar("Office")),
+        url("calendar_history", calendar),
+        *map(url, ("run_queue", "run_failures")),
         reverse("admin:app_list", args=["django_sched"]),
     ]
     Node.objects.all().delete()
@@ -134,9 +136,10 @@ def test_a_bar_lists_the_runs_that_it_counted_with_the_busiest_task_first(world,
 
 def test_what_is_cut_short_says_so(world, admin_client, monkeypatch):
     monkeypatch.setattr(task_list, "GROUPS", 2)
-    for group in "abc":
-        world.add(group, group=group, tags=list("1234567"))
+    for name, group in [("a", "a"), ("b", "b"), ("c", "beyond")]:
+        world.add(name, group=group, tags=list("1234567"))
     page = visit(admin_client, "task_changelist")
+    assert names(visit(admin_client, "task_changelist", q="beyond")) == ["c"]
     assert "There are more groups. Search for one." in page.words
     assert "5 and 2 more" in page.words
 
@@ -173,7 +176,10 @@ def test_a_page_that_has_gone_says_so_and_leads_back(world, admin_client):
         url("task_overview", task),
         url("task_pause", task),
     ]
+    of_django = [url("task_change", task), url("task_history", task), url("run_history", run)]
     api.delete(task)
+    for page in of_django:
+        assert "Perhaps it was deleted?" in words(admin_client.get(page, follow=True))
     for page in pages:
         for response in (admin_client.get(page), admin_client.post(pages[1])):
             assert response.status_code == 404

@@ -1,7 +1,7 @@
 """What holds for every page: few queries, no lock, text that stays text, and any admin site."""
 
 import re
-from datetime import timedelta
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -15,6 +15,7 @@ from django_sched.models import Declaration, Dependency, Run, SetAside, Task
 from django_sched.models import database as unreadable
 from django_sched.models.database import alias, utcnow
 from django_sched.models.declaration import values_of
+from django_sched.testing.calling import call
 from tests.admin.pages import JOB, add, form_data, scheduler, staff, url, visit, words
 
 pytestmark = pytest.mark.django_db
@@ -42,9 +43,12 @@ admin.register(team, task_admin=TeamTaskAdmin)
 urlpatterns = [path("team/", team.urls), path("ops/", ops.urls)]
 
 
-def grow(hub, size, label="task"):
-    """A chain of tasks that the hub waits for, each declared in code, overridden, and with runs."""
-    start, now = Task.objects.count(), utcnow()
+def grow(world, hub, size, label="task"):
+    """A chain of tasks that the hub waits for, each declared in code, overridden, and with runs.
+
+    Returns a run of the hub that failed because they did.
+    """
+    start = Task.objects.count()
     names = [f"{label} {start + n}" for n in range(size)]
     entry = {"schedule": "@hourly", "action": JOB, "group": label, "description": label, "args": [label]}
     tasks = api.add_many({**entry, "name": name, "after": names[:n][-1:]} for n, name in enumerate(names))
@@ -53,22 +57,31 @@ def grow(hub, size, label="task"):
         Declaration(task=task, module=label, defaults={**values_of(task), "args": [label, 1], "after": []})
         for task in tasks
     )
-    ended = {"duration": timedelta(seconds=1), "finished_at": now, "output": label, "result": label}
-    Run.objects.bulk_create(
-        Run(
-            task=task,
-            scheduled_for=now - timedelta(minutes=n),
-            state=state,
-            error=f"{label}\n{label}",
-            **ended,
-        )
-        for task in [hub, *tasks]
-        for n, state in enumerate(["failed", "completed"])
-    )
-    run = hub.runs.latest("scheduled_for")
-    run.used, run.requested_by, run.owner = [task.runs.latest("pk").pk for task in tasks], label, label
-    run.reason = "prerequisite_failed"
-    run.save()
+
+    def end(tasks, error=None):
+        def job(*args):
+            print(label)
+            if error:
+                raise ValueError(error)
+            return label
+
+        for task in tasks:
+            api.run_now(task, ignore_prerequisites=True, by=label)
+        with mock.patch(JOB, side_effect=job):
+            world.settle()
+            while world.running:
+                for run_id in list(world.running):
+                    world.pool.finish(run_id, call)
+                world.settle()
+        world.advance("1s")
+
+    world.replace_scheduler()
+    end([hub, *tasks])
+    end(tasks, f"{label}\n{label}")
+    run = api.run_now(hub, by=label)
+    world.settle()
+    run = hub.runs.get(pk=run.pk)
+    assert (run.reason, bool(run.used)) == ("prerequisite_failed", True)
     return run
 
 
@@ -81,7 +94,7 @@ def pages(run):
         url("task_overview", Task.objects.latest("pk")),
         url("task_timeline"),
         url("run_change", run),
-        url("node_changelist"),
+        *map(url, ("node_changelist", "run_queue")),
     ]
 
 
@@ -91,20 +104,23 @@ def queries_of(client, page):
     return [query["sql"] for query in queries]
 
 
-def test_queries_do_not_grow_with_the_rows_and_none_writes(admin_client):
+def test_queries_do_not_grow_with_the_rows_and_none_writes(world, admin_client):
     hub = add("hub", "@daily")
+    grow(world, hub, 1)
+    run = grow(world, hub, 2)
     scheduler()
-    grow(hub, 1)
-    few = [queries_of(admin_client, page) for page in pages(grow(hub, 2))]
+    few = [queries_of(admin_client, page) for page in pages(run)]
+    run = grow(world, hub, 12)
+    scheduler()
     scheduler("spare", leads=False)
-    many = {page: queries_of(admin_client, page) for page in pages(grow(hub, 12))}
+    many = {page: queries_of(admin_client, page) for page in pages(run)}
     for before, (page, after) in zip(few, many.items(), strict=True):
         assert len(after) <= len(before) <= 45, page
         assert not [sql for sql in after if sql.startswith(("UPDATE", "INSERT"))], page
 
 
-def test_lists_neither_count_runs_nor_read_their_large_columns(admin_client):
-    grow(add("hub"), 2)
+def test_lists_neither_count_runs_nor_read_their_large_columns(world, admin_client):
+    grow(world, add("hub"), 2)
     for page in (url("task_changelist"), url("run_changelist")):
         of_runs = [sql for sql in queries_of(admin_client, page) if "django_sched_run" in sql]
         assert of_runs
@@ -115,9 +131,9 @@ def test_lists_neither_count_runs_nor_read_their_large_columns(admin_client):
         ]
 
 
-def test_paging_reaches_every_run_once_also_among_ties(admin_client, monkeypatch):
+def test_paging_reaches_every_run_once_also_among_ties(world, admin_client, monkeypatch):
     monkeypatch.setattr(admin.RunAdmin, "list_per_page", 3)
-    grow(add("hub"), 4)
+    grow(world, add("hub"), 4)
     seen, query = [], ""
     while query is not None:
         page = admin_client.get(url("run_changelist") + query).context["cl"]
@@ -133,10 +149,10 @@ def test_paging_reaches_every_run_once_also_among_ties(admin_client, monkeypatch
     ]
 
 
-def test_what_users_wrote_stays_text_and_drawings_survive_a_locale(admin_client, settings):
+def test_what_users_wrote_stays_text_and_drawings_survive_a_locale(world, admin_client, settings):
     settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
     hub = add(f"hub {MARKUP}", "@daily")
-    run = grow(hub, 9, MARKUP)
+    run = grow(world, hub, 9, MARKUP)
     scheduler(MARKUP)
     for response in [
         *map(admin_client.get, pages(run)),
@@ -155,8 +171,8 @@ def test_what_users_wrote_stays_text_and_drawings_survive_a_locale(admin_client,
 
 
 @pytest.mark.urls(__name__)
-def test_a_custom_site_links_only_to_itself(admin_client):
-    run = grow(add("hub", "@daily"), 2)
+def test_a_custom_site_links_only_to_itself(world, admin_client):
+    run = grow(world, add("hub", "@daily"), 2)
     for page in pages(run):
         response = admin_client.get(page)
         assert response.status_code == 200
@@ -220,8 +236,8 @@ def test_a_task_that_is_set_aside_shows_its_cause(admin_client):
     )
 
 
-def test_an_unreadable_value_takes_no_page_down(admin_client):
-    run = grow(hub := add("hub", "@daily"), 2)
+def test_an_unreadable_value_takes_no_page_down(world, admin_client):
+    run = grow(world, hub := add("hub", "@daily"), 2)
     connection = connections[alias()]
     value = {"postgresql": "infinity", "sqlite": "2030-13-45 00:00:00", "mysql": "0000-01-01"}[
         connection.vendor
@@ -322,8 +338,8 @@ def test_what_needs_attention_is_counted_and_linked(world, admin_client):
 
 
 @pytest.mark.parametrize("permission", ["view_task", "view_run"])
-def test_no_link_leads_to_a_page_that_the_user_may_not_open(permission):
-    run, client = grow(add("hub", "@daily"), 2), staff(permission)
+def test_no_link_leads_to_a_page_that_the_user_may_not_open(world, permission):
+    run, client = grow(world, add("hub", "@daily"), 2), staff(permission)
     responses = [response for page in pages(run) if (response := client.get(page)).status_code == 200]
     links = {
         link for each in responses for link in re.findall(r'href="(/admin/django_sched/[^"]*)', each.text)

@@ -54,6 +54,27 @@ def test_the_questions_about_a_part_name_its_item(world, fan_out, admin_client):
     assert 'Item"b.example"' in visit(admin_client, "run_cancel", api.retry(part)).words
 
 
+def test_the_question_about_waking_a_part_names_its_item(world, fan_out, admin_client):
+    world.instant["each"] = "snoozed"
+    part = api.retry(fan_out.part_runs()[1])
+    world.settle()
+    assert 'Item"b.example"' in visit(admin_client, "run_change", part).follow("Wake").words
+
+
+def test_a_key_and_an_item_that_are_cut_are_whole_on_the_runs_page(world, admin_client):
+    key, item = "k" * 150 + " end", "i" * 3000 + " end"
+    api.add("@after", TAKES_ITEM, name="each", kwargs={"password": "x"}, for_each=world.add("source"))
+    world.instant["source"], world.results["source"], world.workers = "", lambda job: [item, item], 1
+    source = api.run_at("source", "1s", key=key)
+    world.advance("2s")
+    assert key not in visit(admin_client, "run_changelist").words
+    assert key in visit(admin_client, "run_change", source).words
+    step = visit(admin_client, "run_change", Run.objects.steps().get())
+    assert item not in step.words
+    for started_or_not in ("Part 0", "Part 1"):
+        assert item in step.follow(started_or_not).words
+
+
 def test_the_question_about_cancelling_a_step_counts_its_parts(world, fan_out, admin_client):
     del world.instant["each"]
     step = api.retry(fan_out, rerun=True)
@@ -103,6 +124,9 @@ def test_a_cancelled_run_is_not_shown_as_failed_and_is_sent_only_after_a_questio
     question = visit(admin_client, "run_change", run).follow("Cancel run")
     assert "Scheduled for2030-01-01 01:00:00 UTC Keyorder 397" in question.words
     page = question.press("Yes, cancel it")
+    for shown in (page, visit(admin_client, "task_overview", task), visit(admin_client, "run_changelist")):
+        assert "sched-badge sched-failed" not in shown.response.text
+    assert "sched-badge sched-cancelled" in page.response.text
     assert "Failed" not in page.words
     assert "Retry" not in page.buttons
     assert not visit(admin_client, "task_changelist", status="failing").response.context["cl"].result_list
@@ -160,6 +184,27 @@ def test_an_edit_of_a_calendar_names_the_tasks_whose_next_run_it_drops(world, ad
     world.add("fridays", "0 9 * * FRI", calendar=calendar)
     page = visit(admin_client, "calendar_change", calendar).press("Save", closed="2030-01-01")
     assert "The next run has moved: daily (from 09:00 UTC to 2030-01-02 09:00 UTC)." in page.words
+
+
+def test_an_edit_of_a_calendar_does_not_repeat_a_run(world, admin_client):
+    calendar = api.add_calendar("Office", closed=["2030-01-02"])
+    world.add("pay", "0 9 2 * *", calendar=calendar, on_closed_day="previous")
+    fail(world)
+    world.advance("10h")
+    assert world.history("pay") == ["540 completed"]
+    page = visit(admin_client, "calendar_change", calendar).press("Save", closed="")
+    world.advance("3d")
+    assert (world.history("pay"), "has moved" in page.words) == (["540 completed"], False)
+
+
+def test_a_change_of_zone_says_that_the_task_runs_again_today(world, admin_client):
+    task = world.add("task", "0 9 * * *")
+    fail(world)
+    world.advance("10h")
+    page = visit(admin_client, "task_change", task).press("Save", timezone="America/New_York")
+    assert "The next run has moved: task (from 2030-01-02 09:00 UTC to 14:00 UTC)" in page.words
+    world.advance("5h")
+    assert world.history("task") == ["540 completed", "840 completed"]
 
 
 def test_a_join_with_two_failed_inputs_is_retried_from_both(world, admin_client):

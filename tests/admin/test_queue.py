@@ -64,6 +64,34 @@ def test_runs_that_wait_for_a_lock_are_counted_and_break_no_page(world, admin_cl
     assert "sync" in visit(admin_client, "task_changelist").links
 
 
+@pytest.mark.parametrize("page", [200, 2])
+def test_runs_that_wait_for_a_shared_lock_count_for_their_own_tasks(world, admin_client, monkeypatch, page):
+    monkeypatch.setattr(queue, "PAGE", page)
+    for name, lock, size in [
+        ("holds", "shop", 1),
+        ("sync", "shop", 1),
+        ("mail", "shop", 3),
+        ("pay", "till", 2),
+    ]:
+        task = world.add(name, lock=lock)
+        for _count in range(size):
+            api.run_at(task, "1s")
+        world.advance("1m")
+    assert set(Run.objects.filter(state="pending").values_list("lane", flat=True)) == {
+        "lock:shop",
+        "lock:till",
+    }
+    scheduler()
+    due = {name: (row["load"].due, row["held_by"]) for name, row in loads(admin_client).items()}
+    assert due == {"holds": (0, []), "sync": (1, ["Locks"]), "mail": (3, ["Locks"]), "pay": (1, ["Locks"])}
+    tasks = visit(admin_client, "task_changelist")
+    assert "Waiting longest: sync, due 2 min 59 s ago" in tasks.links
+    waiting = {task.name for task in tasks.response.context["cl"].result_list if task.status.next_at}
+    assert waiting == {"sync", "mail", "pay"}
+    monkeypatch.setattr(queue, "LOCK_PAGES", 0)
+    assert "Waiting longest: sync" in visit(admin_client, "task_changelist").words
+
+
 def test_a_count_that_stops_says_so(admin_client, monkeypatch):
     monkeypatch.setattr(queue, "PAGE", 2)
     monkeypatch.setattr(queue, "COUNTED", 3)

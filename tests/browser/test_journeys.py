@@ -172,6 +172,18 @@ def test_no_page_is_wider_than_a_phone(page):
         url("task_change", run.task),
         url("run_change", run),
         url("calendar_change", api.add_calendar("Office")),
+        *map(url, ("run_queue", "run_failures")),
     ]:
         assert page.goto(address).ok
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, address
+
+
+def test_on_a_phone_each_value_of_a_calendar_is_under_its_heading(page):
+    api.add_calendar("The office in Munich", weekdays="mon-sat", country="DE", subdivision="BY")
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(url("calendar_changelist"))
+    for name in ("name", "weekdays", "country", "subdivision", "used_by"):
+        heading, value = (page.locator(f"#result_list .{kind}-{name}") for kind in ("column", "field"))
+        expect(heading).to_be_visible()
+        assert heading.bounding_box()["x"] == value.bounding_box()["x"]
+        assert value.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
