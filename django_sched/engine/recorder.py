@@ -66,10 +66,15 @@ class Decisions:
         return Decisions(*([item for item in items if _task_id(item) in task_ids] for items in lists))
 
     def stored_endings(self) -> list[Ending]:
-        """Once the new runs have their ids: the endings that take effect. A run that existed has no id."""
+        """Once the new runs have their ids: the endings that take effect. A run that existed has no id.
+
+        If two rules end one run, the first counts.
+        """
         replaced = [e for e in self.replaced if isinstance(e.cause, RunRow) and e.cause.id]
-        endings = self.endings + [e for e in replaced if e.run.state == State.PENDING]
-        return [ending for ending in endings if ending.run.id]
+        by_run: dict[int, Ending] = {}
+        for ending in self.endings + [e for e in replaced if e.run.state == State.PENDING]:
+            by_run.setdefault(ending.run.id, ending)
+        return [ending for run_id, ending in by_run.items() if run_id]
 
 
 def apply(tick: Tick, decisions: Decisions) -> Decisions:

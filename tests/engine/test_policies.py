@@ -387,3 +387,13 @@ def test_editing_a_calendar_during_an_outage_loses_no_catch_up(world):
     api.add_calendar("shop", weekdays="mon-sun", closed=["2030-12-24"])
     world.settle()
     assert world.history("a") == ["60 running"]
+
+
+def test_a_run_that_a_pause_skips_and_a_newer_run_replaces_ends_once(world):
+    task = world.add("a", "* * * * *", overlap="replace")
+    world.workers = 0
+    world.advance("61s")
+    api.remove(task)
+    api.run_now(task)
+    world.tick()
+    assert world.history("a") == ["1 disabled", "1.017 pending"]
