@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django_sched.db.sql import Sql
 from django_sched.models import Run, RunKey, Task
 from django_sched.models.database import batched
-from django_sched.vendors import Insert, Values, quoted, to_json
+from django_sched.vendors import Insert, Values, to_json
 
 PLAIN = (
     "task_id",
@@ -58,9 +58,9 @@ class OneOffStore:
 
     def lock_key(self, task_id: int, key: str, now: datetime) -> None:
         """Keep others from using this key until the commit."""
-        if_stored = self.sql.vendor.ON_CONFLICT_UPDATE.format(key='task_id, "key"')
-        into = f"INSERT INTO {RunKey._meta.db_table} ({quoted('task_id', 'key', 'used_at')})"
-        self.sql.execute(f"{into} VALUES (%s, %s, %s) {if_stored} used_at = %s", [task_id, key, now, now])
+        if_stored = self.sql.vendor.ON_CONFLICT_UPDATE.format(key="name")
+        insert = f"INSERT INTO {RunKey._meta.db_table} (name, used_at) VALUES (%s, %s)"
+        self.sql.execute(f"{insert} {if_stored} used_at = %s", [f"{task_id} {key}", now, now])
 
     def add(self, run: Run) -> bool:
         """Store the run and give it its id, unless one with its time and key exists."""

@@ -47,27 +47,11 @@ class Migration(migrations.Migration):
             "RunKey",
             [
                 (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
+                    "name",
+                    django_sched.models.fields.NameField(max_length=220, primary_key=True, serialize=False),
                 ),
-                ("key", django_sched.models.fields.NameField(max_length=200)),
                 ("used_at", django_sched.models.fields.InstantField()),
-                (
-                    "task",
-                    models.ForeignKey(
-                        "django_sched.task",
-                        models.CASCADE,
-                        related_name="+",
-                        db_constraint=False,
-                        db_index=False,
-                    ),
-                ),
             ],
-            options={
-                "default_permissions": (),
-                "constraints": [models.UniqueConstraint(fields=("task", "key"), name="sched_run_key_unique")],
-            },
+            options={"default_permissions": ()},
         ),
     ]

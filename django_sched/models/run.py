@@ -338,12 +338,9 @@ class Run(models.Model):
 class RunKey(Internal):
     """Only a row to lock, so that those who use one task's key take turns. It can be pruned at any time."""
 
-    task = models.ForeignKey(Task, models.CASCADE, related_name="+", db_index=False, db_constraint=False)
-    key = NameField(max_length=limits.KEY_LENGTH)
+    # The task's id and the key. With any other unique index, MySQL would lock the keys beside it too.
+    name = NameField(max_length=limits.KEY_LENGTH + 20, primary_key=True)
     used_at = InstantField()
-
-    class Meta(Internal.Meta):
-        constraints = [models.UniqueConstraint(fields=["task", "key"], name="sched_run_key_unique")]
 
 
 class PrunedPeriod(Internal):

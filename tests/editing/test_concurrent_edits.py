@@ -201,3 +201,13 @@ def test_a_task_is_not_deleted_while_another_is_given_it_as_prerequisite():
         results = together(partial(api.delete, source), partial(add, f"follower {n}", after=source))
 
         assert sum(isinstance(result, ValidationError) for result in results) == 1
+
+
+def test_different_keys_do_not_wait_for_each_other():
+    task = add("remind", "@manual")
+    api.run_at(task, "1d", key="b")
+    for held in "bd":  # one that has been used, and a new one
+        with left_open(partial(api.run_at, task, "1d", key=held)):
+            for other in ("a", "c", "e"):
+                api.run_at(task, "1d", key=other + held)
+    assert task.runs.count() == 8
