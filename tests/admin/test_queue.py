@@ -85,7 +85,7 @@ def test_runs_that_wait_for_a_shared_lock_count_for_their_own_tasks(world, admin
     due = {name: (row["load"].due, row["held_by"]) for name, row in loads(admin_client).items()}
     assert due == {"holds": (0, []), "sync": (1, ["Locks"]), "mail": (3, ["Locks"]), "pay": (1, ["Locks"])}
     tasks = visit(admin_client, "task_changelist")
-    assert "Waiting longest: sync, due 2 min 59 s ago" in tasks.links
+    assert "Waiting longest: sync, due 3 min ago" in tasks.links
     waiting = {task.name for task in tasks.response.context["cl"].result_list if task.status.next_at}
     assert waiting == {"sync", "mail", "pay"}
     monkeypatch.setattr(queue, "LOCK_PAGES", 0)

@@ -119,13 +119,14 @@ def test_a_run_without_a_key_is_one_insert(monkeypatch):
 def test_a_dead_connection_is_replaced_if_the_site_has_health_checks(monkeypatch):
     api.run_at(basic.echo, NOW)
     connection = connections[alias()]
-    connection.connection.close()
+    old = connection.connection
     monkeypatch.setattr(connection, "is_usable", lambda: False)  # SQLite's never says so
     monkeypatch.setattr(connection, "health_check_enabled", True)
     connection.health_check_done = False  # as at the start of a request
 
     api.run_at(basic.echo, NOW)
 
+    assert connection.connection is not old
     assert Run.objects.count() == 2
 
 

@@ -109,7 +109,7 @@ class Site:
         return process
 
     def is_held_with(self, keys):
-        return "on hold" in stopped(self.start(keys)).log
+        return "is ready: on hold" in stopped(self.start(keys)).log
 
     def has_mailed(self):
         return (self.folder / "mail").exists()
