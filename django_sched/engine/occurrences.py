@@ -1,5 +1,6 @@
 """Makes one step's new runs, as their overlap policies allow, with their followers and their parts."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from datetime import datetime
@@ -39,8 +40,8 @@ class Occurrences:
         """The task, time and key of each run that needs no further cause."""
         self._newest: dict[int, RunRow] = {}
         """Each task's latest run in this step, which a join cannot yet find in the database."""
-        self._last_at: dict[int, datetime] = {}
-        """Each task's latest occurrence in this step, with or without a run."""
+        self._reached: dict[int, list[datetime]] = {}
+        """Each task's occurrences in this step that lie past its cursor, with or without a run, in order."""
         self._unsure: list[RunRow] = []
         """The runs into whose intervals a backfill under an earlier schedule may reach."""
 
@@ -66,9 +67,11 @@ class Occurrences:
     def finish(self) -> Decisions:
         """The decisions, with the moves of the followers' cursors. Their next intervals start there."""
         self._start_after_backfills()
-        for task_id, at in self._last_at.items():
+        for task_id, times in self._reached.items():
             if (task := self.graph.tasks.get(task_id)) and task.is_after and task.position:
-                self.decisions.moves.append(Move(task, task.position._replace(next_at=None, last_at=at)))
+                self.decisions.moves.append(
+                    Move(task, task.position._replace(next_at=None, last_at=times[-1]))
+                )
         return self.decisions
 
     def add(self, task: TaskRow, at: datetime, trigger: str) -> None:
@@ -180,9 +183,10 @@ class Occurrences:
 
     def _start_interval(self, run: RunRow, cause: RunRow | None = None) -> None:
         task, at = run.task, run.scheduled_for
-        last_at = self._last_at.get(task.id)
-        if not last_at or last_at >= at:  # another input of a join may have passed this very occurrence over
-            last_at = task.position.last_at if task.position else None
+        last_at = task.position.last_at if task.position else None
+        # Not simply the last: another input of a join may have passed this and later occurrences over.
+        if earlier := bisect_left(times := self._reached.get(task.id, ()), at):
+            last_at = times[earlier - 1]
         run.interval_start = (
             last_at if last_at and last_at < at else pairing.first_start(self.graph, run, cause)
         )
@@ -211,9 +215,8 @@ class Occurrences:
             self._reach(self.graph.tasks[task_id], at)
 
     def _reach(self, task: TaskRow, at: datetime) -> None:
-        last_at = self._last_at.get(task.id) or (task.position and task.position.last_at)
-        if not last_at or at > last_at:
-            self._last_at[task.id] = at
+        if not (task.position and task.position.last_at) or at > task.position.last_at:
+            insort(self._reached.setdefault(task.id, []), at)
 
     # Overlap.
 

@@ -24,8 +24,8 @@ from django_sched.testing.calling import call
 from tests.testapp.jobs.periods import calls, note
 from tests.world import START, new_world
 
-SEEDS = range(int(os.environ.get("STORIES", 6)))
-"""Set STORIES to play more."""
+SEEDS = {*range(int(os.environ.get("STORIES", 6))), 84}
+"""Set STORIES to play more. In story 84, a join catches up on occurrences that its other input missed."""
 HOURS = 96
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 BEGIN = START + 65 * DAY + timedelta(seconds=7)  # a Thursday; New York's clocks go forward on the Sunday
@@ -208,7 +208,9 @@ def check_intervals_meet(site):
                 continue
             # An occurrence of the leader that was missed leaves no run of the follower.
             before = [*runs, *site.scheduled(LEADERS.get(name))]
-            ends = [last_time(each) for each in before if each.pk < run.pk and last_time(each) < end]
+            # A stretch that was missed can be stored after the run that catches up.
+            before = [each for each in before if each.pk < run.pk or each.reason == "missed"]
+            ends = [last_time(each) for each in before if last_time(each) < end]
             if ends:
                 assert start == max(ends), f"{show(run)} follows an occurrence at {max(ends)}"
                 site.done["intervals met"] += 1
@@ -308,7 +310,7 @@ def play(options, steps):
 def test_each_period_is_worked_on_once_and_with_the_right_inputs(settings):
     settings.SCHED = {**settings.SCHED, "KEEP_RUNS": "1d"}
     done = Counter()
-    for seed in SEEDS:
+    for seed in sorted(SEEDS):
         print("Seed", seed, *story(seed))
         site = play(*story(seed))
         for check in CHECKS:

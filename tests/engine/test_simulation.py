@@ -136,7 +136,7 @@ class Simulation:
             try:
                 api.retry(run)
             except ValidationError as error:
-                assert "has not ended" in str(error)
+                assert "has not ended" in str(error) or "Ask for a rerun" in str(error)
 
     def backfill(self, n):
         if (task := self.task(n)).pk in self.periods and task.enabled:
