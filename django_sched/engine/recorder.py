@@ -163,6 +163,9 @@ def _apply(tick: Tick, decisions: Decisions) -> Decisions:
         elif task.position and is_ahead(task.position.last_at, tick.now):
             runs.take_back_future(task.at(position), tick.now)
     runs.add(decisions.new)
+    for run in decisions.new:
+        while not run.id and _leave_out_first(run):  # a backfill has made that occurrence
+            runs.add([run])
     runs.admit(tick.batch, decisions.admitted)
     runs.fan_out(tick.batch, decisions.fanned_out)
     runs.unsend(tick.batch, decisions.unsent)
@@ -175,6 +178,16 @@ def _apply(tick: Tick, decisions: Decisions) -> Decisions:
     if endings := decisions.stored_endings():
         _end(tick, endings=endings)
     return decisions
+
+
+def _leave_out_first(run: RunRow) -> bool:
+    """Have a run that stands for several skipped occurrences begin at the second, if there is one."""
+    if not run.skipped or run.skipped.size == 1:
+        return False
+    second = (run.task.position or run.task).timing.parse().next_after(run.scheduled_for) or run.skipped.last
+    run.skipped = run.skipped._replace(first=second, size=run.skipped.size - 1)
+    run.interval_start, run.scheduled_for = run.scheduled_for, second
+    return True
 
 
 def _end(tick: Tick, finished: Sequence[Finished] = (), endings: Sequence[Ending] = ()) -> None:

@@ -397,3 +397,15 @@ def test_a_run_that_a_pause_skips_and_a_newer_run_replaces_ends_once(world):
     api.run_now(task)
     world.tick()
     assert world.history("a") == ["1 disabled", "1.017 pending"]
+
+
+def test_missed_occurrences_are_recorded_behind_those_that_were_backfilled(world):
+    task = world.add("a", "* * * * *")
+    world.instant["a"] = ""
+    world.settle()
+    world.outage("2m 30s")
+    api.backfill(task, START + MINUTE, START + 2 * MINUTE)
+    world.outage("3m")
+    world.settle()
+    assert world.history("a") == ["1 completed", "2 completed", "3 missed x2", "5 completed"]
+    assert world.runs("a")[2].interval_start == START + 2 * MINUTE
