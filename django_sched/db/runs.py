@@ -101,10 +101,10 @@ class RunStore:
 
     def unfinished(self, tasks: Mapping[int, TaskRow], until: datetime) -> list[RunRow]:
         """These tasks' running runs, and their pending ones in no lane that are scheduled by `until`."""
-        where = f"WHERE task_id IN ({{ids}}) AND {UNFINISHED}"
-        rows = self.sql.select(f"{SELECT_RUN} {where} AND state = 'running'", ids=tasks)
-        rows += self.sql.select(f"{SELECT_RUN} {where} AND {IN_MEMORY}", [until], tasks)
-        return [_run_row(row, tasks[row.task_id]) for row in {row.id: row for row in rows}.values()]
+        select = f"{SELECT_RUN} WHERE task_id IN ({{ids}}) AND {UNFINISHED} AND"
+        # In one statement, or a run that a remote worker claims meanwhile would be in neither part.
+        rows = self.sql.select(f"{select} state = 'running' UNION ALL {select} {IN_MEMORY}", [until], tasks)
+        return [_run_row(row, tasks[row.task_id]) for row in rows]
 
     def count_unfinished(self, until: datetime) -> list[Any]:
         """`task_id`, `runs` and `started` for each task of which `unfinished` would return runs."""

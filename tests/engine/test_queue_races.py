@@ -1,15 +1,18 @@
 """The queue where it meets other things: a commit in mid-tick, a wrong clock, slow workers and fan-outs."""
 
 from datetime import timedelta
+from itertools import count
 from unittest import mock
 
 import pytest
 
 from django_sched import api
+from django_sched.db.sql import Sql
 from django_sched.db.tasks import TaskStore
 from django_sched.engine import backlog, occurrences
 from django_sched.engine.runner import Runner
-from django_sched.models import Node, SetAside
+from django_sched.models import Node, Run, SetAside
+from django_sched.models.command import notify
 from django_sched.rules import fan_out
 from tests.world import START
 
@@ -179,3 +182,31 @@ def test_a_run_that_waits_for_its_key_does_not_hold_up_its_lock(world):
     world.settle([(job, "") for job in world.running.values() if job.key == "holder"])
 
     assert sorted(job.key for job in world.running.values()) == ["k", "last"]
+
+
+@pytest.mark.parametrize("takeover", [False, True])
+def test_a_lock_is_kept_whenever_in_a_tick_a_remote_worker_claims_its_run(world, settings, takeover):
+    settings.SCHED = {"EXECUTORS": {"far": {"BACKEND": "celery"}}}
+    far, near = world.add("far", executor="far", lock="shop"), world.add("near", lock="shop")
+    select = Sql.select
+
+    def select_and_claim(*args, **kwargs):
+        if next(queries) == queries_before_claim:
+            sent.update(state="running", owner="far", started_at=world.now)
+        return select(*args, **kwargs)
+
+    for queries_before_claim in count():
+        sent, queries = Run.objects.filter(pk=api.run_at(far, NOW).pk), count()
+        world.settle()
+        waiting = api.run_at(near, NOW)
+        world.settle()
+        world.replace_scheduler() if takeover else notify(tasks=[far.pk])
+        with mock.patch.object(Sql, "select", select_and_claim):
+            world.settle()
+        assert not world.running, queries_before_claim
+        if next(queries) <= queries_before_claim:
+            break
+        api.cancel(waiting)
+        sent.update(state="completed", finished_at=world.now)
+        notify(runs=[sent.get().pk])
+    assert queries_before_claim > 5
