@@ -69,7 +69,7 @@ def circumstances():
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     memory = psutil.virtual_memory().total / 2**30
     postgresql = subprocess.check_output([program("postgres"), "--version"], text=True).split()[2]
-    peers = [system for system in SYSTEMS.values() if system.package]
+    peers = {system.package: system for system in SYSTEMS.values() if system.package}.values()
     processor = model[1] if model else platform.machine()
     return [
         f"{os.cpu_count()} cores of {processor}, {memory:.0f} GiB, {platform.system()}",
