@@ -81,7 +81,7 @@ def test_a_blocked_receiver_does_not_hold_up_the_log(transactional_db, reporter,
         reporter.report([completed(run.pk)._replace(task_id=run.task_id)])
         wait_for(lambda count=count: len(caplog.records) == count)
     unblock.set()
-    reporter.stop()
+    wait_for(lambda: "were dropped" in caplog.text)
     signals.run_finished.disconnect(receiver)
 
     assert "3 signals were dropped" in caplog.text
