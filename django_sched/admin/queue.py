@@ -57,7 +57,7 @@ class Load:
 
 
 def first_waiting(after: datetime | None = None) -> dict[int, datetime]:
-    """For each task, the earliest time of its pending runs. It reads one run of each lane.
+    """For each task, the earliest time of its pending runs. It reads only the start of each lane.
 
     Those in a scheduler's memory count only if they are due `after`.
     """
@@ -156,7 +156,8 @@ def _count_lanes(loads: defaultdict[int, Load], now: datetime) -> bool:
             for task_id, at in waiting:
                 loads[task_id].add_due(1, at)
                 loads[task_id].held_by.add(WaitingFor.LOCK)
-                loads[task_id].capped |= {"due"} if len(waiting) == COUNTED_FOR_LOCK else set()
+                if len(waiting) == COUNTED_FOR_LOCK:
+                    loads[task_id].capped.add("due")
             continue
         load, first = loads[rows[-1].task], next(row.ready_at for row in rows if row.lane == cut)
         most, times = max(min(allowance, COUNTED), PAGE), _in_lane(cut).values("ready_at")

@@ -184,7 +184,7 @@ class Occurrences:
     def _start_interval(self, run: RunRow, cause: RunRow | None = None) -> None:
         task, at = run.task, run.scheduled_for
         last_at = task.position.last_at if task.position else None
-        # Not simply the last: another input of a join may have passed this and later occurrences over.
+        # Take the one before this run. A join's other input may already have missed later ones.
         if earlier := bisect_left(times := self._reached.get(task.id, ()), at):
             last_at = times[earlier - 1]
         run.interval_start = (
@@ -215,7 +215,8 @@ class Occurrences:
             self._reach(self.graph.tasks[task_id], at)
 
     def _reach(self, task: TaskRow, at: datetime) -> None:
-        if not (task.position and task.position.last_at) or at > task.position.last_at:
+        last_at = task.position and task.position.last_at
+        if not last_at or at > last_at:
             insort(self._reached.setdefault(task.id, []), at)
 
     # Overlap.
